@@ -1,0 +1,79 @@
+"""The one module that touches PyPTO's private names. Whoever ports tilebook to a new PyPTO starts here."""
+
+import contextlib
+import contextvars
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from typing import Any
+
+import pypto
+from pypto.frontend.parser import entry
+
+from tilebook.errors import SetupError
+
+SUPPORTED_VERSION = "0.2.0"
+
+Kernel = Any  # what @pypto.frontend.jit returns
+Handler = Callable[[Kernel, tuple[Any, ...], dict[str, Any]], None]
+
+
+def version() -> str:
+    try:
+        return metadata.version("pypto")
+    except metadata.PackageNotFoundError:
+        return "unknown"
+
+
+def require_supported_version() -> None:
+    if version() != SUPPORTED_VERSION:
+        raise SetupError(
+            f"The sim and emu modes support PyPTO {SUPPORTED_VERSION}, but {pypto.__file__} is version {version()}. "
+            f"Run `pip install pypto=={SUPPORTED_VERSION}`, in a shell where CANN's own copy is not on PYTHONPATH."
+        )
+
+
+def source_function(kernel: Kernel) -> Callable[..., None]:
+    """The Python function under @pypto.frontend.jit or @pypto.frontend.function."""
+    return kernel._original_func
+
+
+def split_arguments(
+    kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any], list[Any]]:
+    """A call's torch tensors, its other arguments by name, and the annotation of each tensor."""
+    return kernel._parse_call_args(args, kwargs)
+
+
+_handler: contextvars.ContextVar[Handler | None] = contextvars.ContextVar("kernel_handler", default=None)
+_open_handlers: list[Handler | None] = []
+_patch_lock = threading.Lock()
+_vendor_call = inspect.getattr_static(entry.JitCallableWrapper, "__call__")
+
+
+def _intercepted_call(kernel: Kernel, *args: Any, **kwargs: Any) -> None:
+    handler = _handler.get() or next((h for h in reversed(_open_handlers) if h), None)
+    if handler is None:
+        _vendor_call(kernel, *args, **kwargs)
+    else:
+        handler(kernel, args, kwargs)
+
+
+@contextlib.contextmanager
+def intercept(handler: Handler, *, all_threads: bool = False) -> Iterator[None]:
+    """Send this thread's kernel calls to `handler(kernel, args, kwargs)`. PyPTO is as it was afterwards."""
+    require_supported_version()
+    shared = handler if all_threads else None
+    with _patch_lock:
+        _open_handlers.append(shared)
+        entry.JitCallableWrapper.__call__ = _intercepted_call
+    token = _handler.set(handler)
+    try:
+        yield
+    finally:
+        _handler.reset(token)
+        with _patch_lock:
+            _open_handlers.remove(shared)
+            if not _open_handlers:
+                entry.JitCallableWrapper.__call__ = _vendor_call

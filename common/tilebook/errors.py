@@ -1,0 +1,23 @@
+"""The errors that the command line prints as one message, with no traceback."""
+
+
+class TilebookError(RuntimeError):
+    """A failure whose message names the cause and the fix."""
+
+    exit_status = 1
+
+
+class SetupError(TilebookError):
+    """The command's arguments or the machine's set-up are wrong; no kernel is at fault."""
+
+    exit_status = 2
+
+
+class KernelError(TilebookError):
+    """A kernel did not compile, or did something that gives wrong values."""
+
+
+class UnsupportedError(TilebookError, NotImplementedError):
+    """The call is valid, but past what this back end can do. Raised before any launch."""
+
+    exit_status = 2
