@@ -21,3 +21,22 @@ class UnsupportedError(TilebookError, NotImplementedError):
     """The call is valid, but past what this back end can do. Raised before any launch."""
 
     exit_status = 2
+
+
+# Each argument error is also what PyTorch raises for the same mistake, so callers' `except` clauses keep working.
+class ArgumentError(TilebookError, ValueError):
+    """An operator was called with a bad argument. Raised before any launch."""
+
+    exit_status = 2
+
+
+class ArgumentTypeError(ArgumentError, TypeError):
+    """An argument has the wrong Python type."""
+
+
+class DtypeError(ArgumentTypeError, NotImplementedError):
+    """A tensor has a dtype that the operator does not take."""
+
+
+class DimensionError(ArgumentError, IndexError):
+    """A `dim` names no axis of the tensor."""

@@ -1,0 +1,1 @@
+"""The precision check: what PASS means, and how it is run and reported."""

@@ -1,0 +1,21 @@
+"""Everything that a sample's spec.py needs, under one import."""
+
+from tilebook.check.precision import Comparison, exact, last_place, like_pytorch, ulp
+from tilebook.core.arguments import (
+    require_choice,
+    require_dim,
+    require_dtype,
+    require_int,
+    require_like,
+    require_number,
+    require_tensor,
+)
+from tilebook.core.contract import Case, Operator, Shape
+from tilebook.core.dtypes import FLOATS, FP8, INTEGERS
+from tilebook.errors import ArgumentError
+
+__all__ = [
+    "FLOATS", "FP8", "INTEGERS", "ArgumentError", "Case", "Comparison", "Operator", "Shape", "exact", "last_place",
+    "like_pytorch", "require_choice", "require_dim", "require_dtype", "require_int", "require_like", "require_number",
+    "require_tensor", "ulp",
+]  # fmt: skip

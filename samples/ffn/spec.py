@@ -1,0 +1,164 @@
+"""The contract of the feed-forward block.
+
+n = LayerNorm(x) if its parameters are given, else x
+h = act(up(n)), times gate(n) if gated        `up` is the activated projection: the reverse of Llama's names
+y = alpha * down(h) + beta * r                r is x or n; with residual_is="none", y = down(h)
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, bfloat16, float16, float32
+
+from tilebook.spec import (
+    ArgumentError,
+    Case,
+    Operator,
+    Shape,
+    like_pytorch,
+    require_choice,
+    require_like,
+    require_number,
+    require_tensor,
+)
+
+ACTIVATIONS: dict[str, Any] = {"relu": F.relu, "gelu": F.gelu, "silu": F.silu}
+
+
+# EDIT: the arguments, their checks and the output's shape.
+def infer(
+    input: Tensor,
+    up_fc_weight: Tensor,
+    up_fc_bias: Tensor | None,
+    down_proj_weight: Tensor,
+    down_proj_bias: Tensor | None,
+    gate_up_proj_weight: Tensor | None = None,
+    gate_up_proj_bias: Tensor | None = None,
+    layernorm_weight: Tensor | None = None,
+    layernorm_bias: Tensor | None = None,
+    act_mode: str = "gelu",
+    residual_is: str = "none",
+    eps: float = 1e-5,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+) -> Tensor:
+    require_tensor("input", input)
+    require_like("up_fc_weight", up_fc_weight, input)
+    if input.dim() < 1:
+        raise ArgumentError("input: expected shape [..., hidden], got a 0-d tensor")
+    if up_fc_weight.dim() != 2:
+        raise ArgumentError(f"up_fc_weight: expected shape [inner, hidden], got {list(up_fc_weight.shape)}")
+    hidden, inner = input.shape[-1], up_fc_weight.shape[0]
+    require_like("up_fc_weight", up_fc_weight, input, (inner, hidden))
+    require_like("down_proj_weight", down_proj_weight, input, (hidden, inner))
+    for name, tensor, shape in [
+        ("up_fc_bias", up_fc_bias, (inner,)),
+        ("down_proj_bias", down_proj_bias, (hidden,)),
+        ("gate_up_proj_weight", gate_up_proj_weight, (inner, hidden)),
+        ("gate_up_proj_bias", gate_up_proj_bias, (inner,)),
+        ("layernorm_weight", layernorm_weight, (hidden,)),
+        ("layernorm_bias", layernorm_bias, (hidden,)),
+    ]:
+        if tensor is not None:
+            require_like(name, tensor, input, shape)
+    if gate_up_proj_bias is not None and gate_up_proj_weight is None:
+        raise ArgumentError("gate_up_proj_bias: expected None when gate_up_proj_weight is None, got a tensor")
+    if layernorm_bias is not None and layernorm_weight is None:
+        raise ArgumentError("layernorm_bias: expected None when layernorm_weight is None, got a tensor")
+    require_choice("act_mode", act_mode, tuple(ACTIVATIONS))
+    require_choice("residual_is", residual_is, ("none", "input", "normed_input"))
+    for name, number in ("eps", eps), ("alpha", alpha), ("beta", beta):
+        require_number(name, number)
+    if not eps >= 0:
+        raise ArgumentError(f"eps: expected a number that is not negative, got {eps}")
+    return input.new_empty(input.shape)
+
+
+# EDIT: the reference. It is called in fp64 for the right answer, and in the input's dtype as the peer.
+def reference(
+    input: Tensor, act_mode: str, residual_is: str, eps: float, alpha: float, beta: float, **p: Any
+) -> Tensor:
+    n = input
+    if p["layernorm_weight"] is not None:
+        n = F.layer_norm(input, input.shape[-1:], p["layernorm_weight"], p["layernorm_bias"], eps)
+    h = ACTIVATIONS[act_mode](F.linear(n, p["up_fc_weight"], p["up_fc_bias"]))
+    if p["gate_up_proj_weight"] is not None:
+        h = h * F.linear(n, p["gate_up_proj_weight"], p["gate_up_proj_bias"])
+    f = F.linear(h, p["down_proj_weight"], p["down_proj_bias"])
+    if residual_is == "none":
+        return f
+    r = input if residual_is == "input" else n
+    return torch.add(f if alpha == 1 else alpha * f, r, alpha=beta)
+
+
+def example(
+    shape: Shape, dtype: torch.dtype, gated: bool = True, bias: bool = False, norm: bool = False
+) -> dict[str, Any]:
+    """A shape is TOKENSxHIDDENxINNER, with any number of leading axes for the tokens."""
+    if len(shape) < 3:
+        raise ArgumentError(f"An ffn shape is TOKENSxHIDDENxINNER, such as 16x2048x5632; got {len(shape)} size(s)")
+    *tokens, hidden, inner = shape
+
+    def random(*size: int, scale: float = 1.0, mean: float = 0.0) -> Tensor:
+        return (torch.randn(size) * scale + mean).to(dtype)
+
+    return {
+        "input": random(*tokens, hidden, mean=0.5),
+        "up_fc_weight": random(inner, hidden, scale=max(hidden, 1) ** -0.5),
+        "up_fc_bias": random(inner) if bias else None,
+        "down_proj_weight": random(hidden, inner, scale=max(inner, 1) ** -0.5),
+        "down_proj_bias": random(hidden) if bias else None,
+        "gate_up_proj_weight": random(inner, hidden, scale=max(hidden, 1) ** -0.5) if gated else None,
+        "gate_up_proj_bias": random(inner) if gated and bias else None,
+        "layernorm_weight": random(hidden, scale=0.2, mean=1.0) if norm else None,
+        "layernorm_bias": random(hidden, scale=0.2) if norm else None,
+        "act_mode": "silu",
+    }
+
+
+def flops(input: Tensor, up_fc_weight: Tensor, gate_up_proj_weight: Tensor | None, **_: Any) -> int:
+    return 2 * input.numel() * len(up_fc_weight) * (2 if gate_up_proj_weight is None else 3)
+
+
+# EDIT: the cases. The quick ones make the default run.
+everything = partial(example, bias=True, norm=True)
+ungated = partial(everything, gated=False)
+CASES = [
+    Case("gated_silu", (37, 96, 200), dtypes=(bfloat16, float16, float32), quick=True),
+    Case("everything", (2, 19, 70, 150), example=everything, residual_is="input", alpha=0.5, beta=2.0, quick=True),
+    Case("gelu", (21, 64, 256), example=ungated, act_mode="gelu", dtypes=(float16, bfloat16, float32), quick=True),
+    Case("relu", (21, 33, 47), example=partial(example, gated=False, bias=True), act_mode="relu"),
+    Case("normed_residual", (21, 48, 80), example=everything, residual_is="normed_input", act_mode="gelu", eps=0.1),
+    Case("norm_without_bias", (21, 48, 80), example=everything, layernorm_bias=None, alpha=3.0),
+    Case("large_mean", (21, 50, 80), example=ungated, input=lambda x: x + 1000),
+    Case("overflowing_product", (21, 48, 80), input=lambda x: 150 * x, down_proj_weight=lambda w: w / 64),
+    Case("one_token", (1, 576, 1536), residual_is="input"),
+    Case("many_tokens", (1100, 40, 72), example=everything, residual_is="input"),
+    Case("strided", (40, 40, 40), input=lambda x: x.t(), up_fc_weight=lambda w: w.t()),
+    Case("no_tokens", (0, 16, 32)),
+    Case("no_inner", (5, 16, 0), example=everything, residual_is="input"),
+    Case("llama", (16, 2048, 5632), dtypes=[bfloat16]),
+]
+
+block = partial(example, norm=True)
+BENCHMARKS = [
+    Case("decode", (16, 2048, 5632), dtypes=[bfloat16], only="ascend"),
+    Case("prefill", (1024, 2048, 5632), dtypes=[bfloat16], only="ascend"),
+    *(
+        Case(f"tokens_{n}", (n, 4096, 14336), example=block, residual_is="input", dtypes=[bfloat16], only="cuda")
+        for n in (1, 16, 512, 4096)
+    ),
+]
+
+OPERATOR = Operator(
+    infer=infer,
+    reference=reference,
+    eager=reference,
+    bound=like_pytorch,
+    example=example,
+    cases=CASES,
+    benchmarks=BENCHMARKS,
+    flops=flops,
+)

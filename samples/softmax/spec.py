@@ -1,0 +1,79 @@
+"""The contract of softmax: what it takes, what the right answer is, and the inputs that test it."""
+
+from math import inf, log, nan
+from typing import Any
+
+import torch
+from torch import Tensor, bfloat16, float32
+
+from tilebook.spec import Case, Operator, Shape, last_place, require_dim, require_tensor
+
+
+# EDIT: the arguments, their checks and the output's shape.
+def infer(x: Tensor, dim: int = -1) -> Tensor:
+    require_tensor("x", x)
+    require_dim("dim", dim, x)
+    return x.new_empty(x.shape)
+
+
+# EDIT: the reference. It is called in fp64 for the right answer, and in the input's dtype as the peer.
+def reference(x: Tensor, dim: int) -> Tensor:
+    return torch.softmax(x, dim)
+
+
+def example(shape: Shape, dtype: torch.dtype) -> dict[str, Any]:
+    return {"x": (3 * torch.randn(shape)).to(dtype)}
+
+
+def mask_all_but_the_end(x: Tensor) -> Tensor:
+    x[:, :-2] = -inf
+    x[:, -2:] = torch.tensor([0, log(3)])
+    return x
+
+
+# EDIT: the cases. The quick ones make the default run.
+CASES = [
+    Case("awkward", (1823, 781), quick=True),
+    Case("inner_dim", (3, 37, 50), dim=1, dtypes=(bfloat16, float32, torch.float16), quick=True),
+    Case("masked", (), x=[[-inf] * 3, [0, inf, 1], [0, nan, 1], [0, -inf, 0]], quick=True),
+    Case("long_rows", (3, 131_075), dtypes=(torch.float16, bfloat16, float32), quick=True),
+    Case("far_from_zero", (), x=[[1000, 1001, 1002], [-200, -201, -202]]),
+    Case("lowest_value", (2, 3), x=lambda x: x.fill_(torch.finfo(x.dtype).min)),
+    Case("masked_chunks", (2, 40_000), x=mask_all_but_the_end),
+    Case("equal_values", (1, 70_001), x=torch.zeros_like),
+    Case("width_1", (5, 1)),
+    Case("width_33", (70, 33), x=lambda x: x - 50),
+    Case("first_dim", (300, 7), dim=0),
+    Case("long_inner_dim", (2, 9000, 3), dim=1),
+    Case("rank_6", (2, 3, 2, 5, 2, 3), dim=-3),
+    Case("transposed", (45, 70), x=lambda x: x.t()),
+    Case("sliced", (20, 100), x=lambda x: x[1::2, 3:70]),
+    Case("scalar", ()),
+    Case("no_rows", (0, 3)),
+    Case("no_columns", (3, 0)),
+    Case("attention", (4096, 4096), dtypes=[bfloat16]),
+    Case("vocabulary", (64, 50_257), dtypes=[bfloat16]),
+]
+
+BENCHMARKS = [
+    Case("short_rows", (1024, 256), dtypes=[float32], only="ascend"),
+    Case("square", (2048, 2048), dtypes=[float32], only="ascend"),
+    Case("attention", (4096, 4096), dtypes=[bfloat16], only="ascend"),
+    Case("long_rows", (256, 131_072), dtypes=[bfloat16], only="ascend"),
+    *(
+        Case(f"width_{shape[1]}", shape, dtypes=[bfloat16], only="cuda")
+        for shape in [(65536, 1024), (16384, 4096), (4096, 32768), (2048, 50257), (1024, 131072)]
+    ),
+    Case("few_rows", (8, 131_072), dtypes=[bfloat16], only="cuda"),
+]
+
+OPERATOR = Operator(
+    infer=infer,
+    reference=reference,
+    eager=reference,
+    bound=last_place,
+    example=example,
+    cases=CASES,
+    benchmarks=BENCHMARKS,
+    flops=lambda x, **_: 5 * x.numel(),
+)
