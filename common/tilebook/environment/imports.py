@@ -1,0 +1,149 @@
+"""Imports torch, torch_npu and pypto, and turns each known way in which that fails into its cause and fix."""
+
+import importlib
+import importlib.util
+import platform
+import re
+import sys
+from importlib import metadata
+from pathlib import Path
+from types import ModuleType
+
+from tilebook.environment import cann
+from tilebook.errors import SetupError
+
+PYPTO_VERSION = "0.2.0"
+PYPTO_PYTHONS = ((3, 10), (3, 11), (3, 12))
+
+
+def require_imports(mode: str) -> None:
+    """Import what `mode` needs. The CUDA path needs no pypto."""
+    import_torch()
+    if mode != "cuda":
+        import_pypto()
+
+
+def installed_version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def release(version: str) -> tuple[int, ...]:
+    """(2, 8) for 2.8.0+cpu and for 2.8.0.post4."""
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+
+
+def import_torch() -> ModuleType:
+    try:
+        torch = importlib.import_module("torch")
+    except Exception as error:
+        if _is_absent(error, "torch"):
+            raise SetupError(
+                f"torch is not installed in {sys.executable}. Run `source set_env.sh`, or `pip install 'torch>=2.6'`."
+            ) from None
+        if "torch_npu" in str(error):
+            raise SetupError(
+                f"`import torch` fails because it loads torch_npu, which fails: {_root_cause(error)}. "
+                f"{_torch_npu_fix()} Without a chip, run `pip uninstall torch_npu` or "
+                "`export TORCH_DEVICE_BACKEND_AUTOLOAD=0`."
+            ) from None
+        raise SetupError(f"`import torch` fails: {_root_cause(error)}. {_reinstall('torch')}") from None
+    if not hasattr(torch, "Tensor"):
+        raise SetupError(f"`import torch` finds {_location('torch')}, which is not PyTorch. Rename or move it.")
+    if release(torch.__version__) < (2, 6):
+        raise SetupError(f"torch is {torch.__version__}; tilebook needs 2.6 or later. Run `pip install 'torch>=2.6'`.")
+    return torch
+
+
+def import_torch_npu() -> ModuleType:
+    torch = import_torch()
+    try:
+        torch_npu = importlib.import_module("torch_npu")
+    except Exception as error:
+        if _is_absent(error, "torch_npu"):
+            raise SetupError(
+                f"torch_npu is not installed. {_install_torch_npu(torch.__version__)} {cann.HOST_MODES}"
+            ) from None
+        raise SetupError(f"`import torch_npu` fails: {_root_cause(error)}. {_torch_npu_fix()}") from None
+    if mismatch := _mismatch(torch.__version__, torch_npu.__version__):
+        raise SetupError(mismatch)
+    return torch_npu
+
+
+def import_pypto() -> ModuleType:
+    location = _location("pypto")
+    if location is None:
+        raise SetupError(_why_no_pypto())
+    # Judged on disk, so that the stranger is named even where importing it fails.
+    if not (location / "frontend").is_dir():
+        raise SetupError(
+            f"`import pypto` finds {location}, which is not CANN's PyPTO (it has no pypto.frontend); an unrelated "
+            f"project shares the name. Uninstall it or take it off the path, then run "
+            f"`pip install pypto=={PYPTO_VERSION}`."
+        )
+    try:
+        return importlib.import_module("pypto")
+    except Exception as error:
+        cause = _root_cause(error)
+        if cann.home() and isinstance(error, OSError | ImportError) and ".so" in cause:
+            raise SetupError(
+                f"`import pypto` fails: {cause}. ASCEND_HOME_PATH is set ({cann.home()}), so PyPTO wants CANN's "
+                f"libraries, and they do not load. {cann.how_to_load()} Without a chip, run `unset ASCEND_HOME_PATH`."
+            ) from None
+        raise SetupError(f"`import pypto` fails in {location}: {cause}. {_reinstall('pypto')}") from None
+
+
+def _why_no_pypto() -> str:
+    if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
+        return (
+            f"PyPTO has wheels for Linux on x86_64 and aarch64 only, and this is {platform.system()} on "
+            f"{platform.machine()}. Use a Linux machine, container or WSL."
+        )
+    if sys.version_info[:2] not in PYPTO_PYTHONS:
+        return (
+            f"PyPTO {PYPTO_VERSION} has no wheel for Python {sys.version_info[0]}.{sys.version_info[1]}. Install "
+            "tilebook in Python 3.10, 3.11 or 3.12. Only `--run_mode cuda` works without PyPTO."
+        )
+    return f"pypto is not installed in {sys.executable}. Run `pip install pypto=={PYPTO_VERSION}`."
+
+
+def _torch_npu_fix() -> str:
+    torch, torch_npu = installed_version("torch"), installed_version("torch_npu")
+    return (torch and torch_npu and _mismatch(torch, torch_npu)) or f"It needs CANN's libraries. {cann.how_to_load()}"
+
+
+def _mismatch(torch: str, torch_npu: str) -> str | None:
+    if release(torch) == release(torch_npu):
+        return None
+    return f"torch_npu {torch_npu} is not built for torch {torch}. {_install_torch_npu(torch)}"
+
+
+def _install_torch_npu(torch: str) -> str:
+    return (
+        f"Run `pip install 'torch_npu=={torch.partition('+')[0]}.*'`, or install the pair that your CANN names "
+        "(CANN 9.0.0: `pip install torch==2.8.0 torch_npu==2.8.0.post4`)."
+    )
+
+
+def _reinstall(distribution: str) -> str:
+    version = installed_version(distribution)
+    pin = f"=={version.partition('+')[0]}" if version else ""
+    return f"Run `pip check` to see what it lacks, or `pip install --force-reinstall --no-deps {distribution}{pin}`."
+
+
+def _location(module: str) -> Path | None:
+    """The folder or file that `import module` would load."""
+    spec = importlib.util.find_spec(module)
+    return spec and Path(next(iter(spec.submodule_search_locations or [spec.origin or module])))
+
+
+def _is_absent(error: Exception, module: str) -> bool:
+    return isinstance(error, ModuleNotFoundError) and error.name == module
+
+
+def _root_cause(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
