@@ -3,4 +3,13 @@
 Importing this package loads neither torch nor pypto, so that `tilebook doctor` works where they are broken.
 """
 
+from typing import NoReturn
+
 __version__ = "0.1.0"
+
+
+def main(kernel_file: str) -> NoReturn:
+    """The last line of a sample: check the kernels in `kernel_file` against the spec.py beside it, and exit."""
+    from tilebook.cli import sample
+
+    raise SystemExit(sample.main(kernel_file))

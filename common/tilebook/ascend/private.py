@@ -3,17 +3,25 @@
 import contextlib
 import contextvars
 import inspect
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from importlib import metadata
+from pathlib import Path
 from typing import Any
-
-import pypto
-from pypto.frontend.parser import entry
 
 from tilebook.errors import SetupError
 
+# Importing pypto turns on DEBUG logging for the whole process, unless the root logger has a handler already.
+logging.root.addHandler(_placeholder := logging.NullHandler())
+try:
+    import pypto
+    from pypto.frontend.parser import entry
+finally:
+    logging.root.removeHandler(_placeholder)
+
 SUPPORTED_VERSION = "0.2.0"
+LAST_PASS = "CodegenPreproc"  # after it the graph is tiled, merged and scheduled, as the chip would run it
 
 Kernel = Any  # what @pypto.frontend.jit returns
 Handler = Callable[[Kernel, tuple[Any, ...], dict[str, Any]], None]
@@ -77,3 +85,32 @@ def intercept(handler: Handler, *, all_threads: bool = False) -> Iterator[None]:
             _open_handlers.remove(shared)
             if not _open_handlers:
                 entry.JitCallableWrapper.__call__ = _vendor_call
+
+
+def library_folder() -> Path:
+    """PyPTO's shared libraries, and the source of its interpreter's arithmetic."""
+    return Path(pypto.__file__).parent / "lib"
+
+
+def compile_on_host(
+    kernel: Kernel,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    all_passes: bool = True,
+    interpret: bool = False,
+    model: bool = False,
+) -> None:
+    """Compile one call in SIM mode, leaving the results as files. Only for a worker: it spoils kernel and process."""
+    tensors = split_arguments(kernel, args, kwargs)[0]
+    stage = pypto.CompStage.ALL_COMPLETE if all_passes else pypto.CompStage.TENSOR_GRAPH
+    kernel._runtime_options = {**kernel._runtime_options, "run_mode": pypto.RunMode.SIM.value}
+    kernel._host_options = {**(kernel._host_options or {}), "compile_stage": stage}
+    kernel._verify_options = {"enable_pass_verify": interpret, "pass_verify_pass_filter": [LAST_PASS]}
+    # PyPTO's own set-up copies the tensors "from the device", which without CANN gives zeros. It dumps the values
+    # of every argument that has a golden, so each gets one: what it holds does not matter.
+    goldens = [tensor.clone() for tensor in tensors] if interpret else None
+    kernel._setup_verify_data = lambda _: goldens and pypto.set_verify_golden_data(tensors, goldens)
+    if not model:
+        kernel._run_with_cpu = lambda *_: None
+    _vendor_call(kernel, *args, **kwargs)

@@ -1,0 +1,3 @@
+from tilebook.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,74 @@
+"""Modelled time: runs PyPTO's cost model on an operator's kernels and reads its report."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from tilebook.ascend import chip, diagnosis
+from tilebook.ascend.compiler import Compiled, KernelCall, compiled
+from tilebook.errors import KernelError
+
+# The report's name for each pipe, and ours. MTE_IN loads from memory, MTE_OUT stores, MTE1 feeds the cube from L1.
+PIPES = {"MTE_IN": "load", "Vector": "vector", "MTE1": "l1", "Cube": "cube", "MTE_OUT": "store"}
+
+
+@dataclasses.dataclass
+class Modelled:
+    """One launch, or several that run one after another."""
+
+    cycles: int = 0
+    tasks: int = 0
+    busy: dict[str, float] = dataclasses.field(default_factory=dict)  # each pipe's cycles, averaged over used cores
+    spans: list[tuple[str, str, int, int]] = dataclasses.field(default_factory=list)  # core, pipe, start, end
+    trace: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # Perfetto events
+
+    @property
+    def microseconds(self) -> float:
+        return self.cycles / chip.CYCLES_PER_US
+
+    @property
+    def usage(self) -> dict[str, float]:
+        return {pipe: cycles / self.cycles for pipe, cycles in self.busy.items() if cycles}
+
+
+def model(calls: Sequence[KernelCall], *, timeline: bool = False, memory: int | None = None) -> Modelled:
+    total = Modelled()
+    for call in calls:
+        with compiled(call, memory, model=True) as result:
+            report = _read(call, result, "stat.report.txt")
+            if timeline:
+                _add_timeline(total, call, result)
+        total.cycles += int(_figure(report, "Total Cycles"))
+        total.tasks += int(_figure(report, "Total Submit Tasks"))
+        for theirs, ours in PIPES.items():
+            total.busy[ours] = total.busy.get(ours, 0.0) + _figure(report, f"Average {theirs} Usage")
+    return total
+
+
+def _read(call: KernelCall, result: Compiled, name: str) -> str:
+    paths = list(result.folder.glob(f"*/CostModelSimulationOutput/_simulate.{name}"))
+    if not paths:
+        raise KernelError(f"{diagnosis.place(call.code)}: PyPTO's cost model wrote no {name}.")
+    return paths[0].read_text()
+
+
+def _figure(report: str, label: str) -> float:
+    found = re.search(rf"^{label}\.*: *([\d.]+)", report, re.MULTILINE)
+    if not found:
+        raise KernelError(f"The cost model's report has no line {label!r}.")
+    return float(found[1])
+
+
+def _add_timeline(total: Modelled, call: KernelCall, result: Compiled) -> None:
+    names = {theirs.upper(): ours for theirs, ours in PIPES.items()} | {"VECTOR_ALU": "vector"}
+    for core in json.loads(_read(call, result, "pipe.swim.json")):
+        label = f"{'cube' if core['coreType'] == 'AIC' else 'vector'} {core['blockIdx']}"
+        for pipe, events in core.get("pipeLogs", {}).items():
+            if pipe in names:
+                total.spans += [
+                    (label, names[pipe], total.cycles + e["execStart"], total.cycles + e["execEnd"]) for e in events
+                ]
+    for event in json.loads(_read(call, result, "pefetto.trace.json"))["traceEvents"]:  # PyPTO's spelling
+        total.trace.append({**event, "ts": event["ts"] + total.cycles} if "ts" in event else event)

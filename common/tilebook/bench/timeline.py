@@ -1,0 +1,50 @@
+"""A picture of where the modelled time goes."""
+
+import json
+
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from tilebook import report
+from tilebook.ascend import chip
+from tilebook.ascend.costmodel import Modelled
+
+COLOURS = {"load": "#2a78d6", "vector": "#e8862a", "l1": "#8e6bbf", "cube": "#d1383d", "store": "#2e9e5b"}
+
+
+def save_picture(modelled: Modelled, path: str, title: str) -> None:
+    """Above, every core that worked, with a lane for each pipe. Below, the busiest core of each kind, enlarged."""
+    lanes: dict[str, dict[str, list[tuple[float, float]]]] = {}
+    for core, pipe, start, end in modelled.spans:
+        span = start / chip.CYCLES_PER_US, (end - start) / chip.CYCLES_PER_US
+        lanes.setdefault(core, {}).setdefault(pipe, []).append(span)
+    lanes = {core: lanes[core] for core in sorted(lanes, key=lambda core: int(core.split()[1]))}
+    lanes = {core: {pipe: pipes[pipe] for pipe in COLOURS if pipe in pipes} for core, pipes in lanes.items()}
+
+    figure = Figure(figsize=(11, 7.5), layout="constrained")
+    cores, detail = figure.subplots(2, sharex=True, height_ratios=(4, 1.2))
+    for row, pipes in enumerate(lanes.values()):
+        height = 0.9 / len(pipes)
+        for lane, (pipe, spans) in enumerate(pipes.items()):
+            cores.broken_barh(spans, (row - 0.45 + lane * height, height), color=COLOURS[pipe], linewidth=0)
+    every = max(1, len(lanes) // 12)
+    cores.set_yticks(range(0, len(lanes), every), list(lanes)[::every])
+    cores.set_ylim(len(lanes) - 0.5, -0.5)
+    cores.set_title(f"{title}: {modelled.cycles:,} cycles in {modelled.tasks} tasks (modelled)".replace("$", r"\$"))
+
+    by_work = sorted(lanes, key=lambda core: sum(width for spans in lanes[core].values() for _, width in spans))
+    busiest = {core.split()[0]: core for core in by_work}
+    shown = [(core, pipe) for core in busiest.values() for pipe in lanes[core]]
+    for row, (core, pipe) in enumerate(shown):
+        detail.broken_barh(lanes[core][pipe], (row - 0.4, 0.8), color=COLOURS[pipe], edgecolor="white", linewidth=0.3)
+    detail.set_yticks(range(len(shown)), [f"{core} {pipe}" for core, pipe in shown])
+    detail.invert_yaxis()
+    detail.set_xlim(0, modelled.microseconds)
+    detail.set_xlabel("µs")
+    key = [Patch(color=COLOURS[pipe], label=f"{pipe}: {share:.0%} busy") for pipe, share in modelled.usage.items()]
+    figure.legend(handles=key, loc="outside lower center", ncols=len(key), frameon=False)
+    figure.savefig(path, dpi=100, format="png")
+
+
+def save_trace(modelled: Modelled, path: str) -> None:
+    report.write(path, json.dumps({"traceEvents": modelled.trace}))

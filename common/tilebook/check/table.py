@@ -1,0 +1,65 @@
+"""The precision table of one sample."""
+
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tilebook import report
+from tilebook.ascend import chip
+from tilebook.core.contract import Operator
+from tilebook.core.dtypes import dtype_name, shape_name
+from tilebook.report import Row, figure
+
+
+def verdict(passed: bool) -> Text:
+    return Text("PASS", "bold green") if passed else Text("FAIL", "bold red")
+
+
+def label(row: Row) -> str:
+    return f"{row['op']} {row['case']} {shape_name(row['shape'])} {row['dtype']}"
+
+
+def listing(operators: Sequence[Operator], mode: str) -> Table:
+    rows = [
+        (op.name, case.name, shape_name(case.shape), " ".join(map(dtype_name, case.dtypes)), "yes" * case.quick)
+        for op in operators
+        for case in op.cases
+        if case.runs_in(mode)
+    ]
+    return report.table(("op", "case", "shape", "dtypes", "quick"), rows, left=5)
+
+
+def show(console: Console, sample: str, rows: Sequence[Row]) -> None:
+    headings = ("op", "case", "shape", "dtype", "max err", "torch err", "MERE", "MARE", "µs", "torch_npu µs", "", "")
+    cells = [
+        (
+            row["op"] if row["op"] != sample else "",
+            row["case"],
+            shape_name(row["shape"]),
+            row["dtype"],
+            *(figure(row.get(key), ".1e") for key in ("max_error", "torch_error", "mere", "mare")),
+            figure(row.get("time_us"), ".1f"),
+            figure(row.get("peers_us", {}).get("torch_npu"), ".1f"),
+            verdict(row["passed"]),
+            "; ".join(note.partition(":")[0] for note in row["notes"]),
+        )
+        for row in rows
+    ]
+    console.print(report.table(headings, cells, left=4))
+    for warning in dict.fromkeys(note for row in rows for note in row["notes"] if note.startswith("warning")):
+        console.print(warning)
+    for row in rows:
+        if row.get("cycles"):
+            microseconds = row["cycles"] / chip.CYCLES_PER_US
+            console.print(f"{label(row)}: {row['cycles']:,} cycles, {microseconds:.1f} µs (modelled)")
+    show_problems(console, rows)
+    passed = sum(row["passed"] for row in rows)
+    console.print(verdict(passed == len(rows)), f"{sample}: {passed} of {len(rows)} cases in {rows[0]['mode']} mode")
+
+
+def show_problems(console: Console, rows: Sequence[Row]) -> None:
+    for row in rows:
+        if not row["passed"]:
+            console.print(verdict(False), f"{label(row)}: {row['problem']}")

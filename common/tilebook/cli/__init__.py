@@ -1,0 +1,39 @@
+"""Check, benchmark, tune and write PyPTO operators, with or without an NPU."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+
+from tilebook import __version__
+from tilebook.errors import TilebookError
+
+COMMANDS = ("check", "bench", "tune", "run", "new", "doctor")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="tilebook", description=__doc__, epilog="Exit status: 0 passed, 1 a check failed, 2 usage or environment."
+    )
+    parser.add_argument("--version", action="version", version=f"tilebook {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name in COMMANDS:
+        module = importlib.import_module(f"{__name__}.{name}")
+        summary = (module.__doc__ or "").partition("\n")[0]
+        command = commands.add_parser(name, help=summary, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(command=module.run)
+    args = parser.parse_args(argv)
+    return plainly(lambda: args.command(args))
+
+
+def plainly(command: Callable[[], int]) -> int:
+    """Run a command, and report our own errors as a message and an exit status."""
+    try:
+        return command()
+    except TilebookError as error:
+        print(f"tilebook: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        print("tilebook: interrupted", file=sys.stderr)
+        return 130

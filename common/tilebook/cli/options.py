@@ -1,0 +1,60 @@
+"""The flags that several commands share."""
+
+import argparse
+import logging
+import math
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tilebook.core import modes
+
+if TYPE_CHECKING:
+    import torch
+
+
+def add_target(parser: argparse.ArgumentParser, run_modes: tuple[str, ...] = modes.MODES) -> None:
+    parser.add_argument(
+        "--run_mode",
+        "--run-mode",
+        type=str.lower,
+        choices=run_modes,
+        help="where the kernel runs (default: npu on an NPU box, else sim)",
+    )
+    parser.add_argument("--shape", help="a shape of your own, such as 2048x2048; for ffn, TOKENSxHIDDENxINNER")
+    parser.add_argument("--dtype", help="fp32, fp16, bf16, ...")
+    parser.add_argument("--json", metavar="FILE", type=output_file, help="write the rows as JSON; - is stdout")
+    parser.add_argument(
+        "--keep-output", "--keep_output", metavar="DIR", help="keep what PyPTO's compiler writes, in DIR"
+    )
+
+
+def add_selection(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--list", action="store_true", help="list the cases, and run nothing")
+    parser.add_argument("--all", action="store_true", help="every case in every dtype, not only the quick ones")
+
+
+def output_file(text: str) -> str:
+    """Refuses now, not after a long run, a file that cannot be written."""
+    path = Path(text)
+    if text != "-" and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
+        raise argparse.ArgumentTypeError(f"cannot write {text!r}: name a file in a writable folder that exists")
+    return text
+
+
+def positive(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number above 0, got {text!r}")
+
+
+def start(args: argparse.Namespace) -> tuple["torch.device", str]:
+    """Settle `args.run_mode` and check that it can run here. Returns its device and description."""
+    logging.basicConfig(level=logging.WARNING, force=True)  # importing pypto turns on DEBUG for every library
+    args.run_mode = args.run_mode or modes.default_mode()
+    if args.keep_output:
+        os.environ["TILEBOOK_KEEP_OUTPUT"] = os.path.abspath(args.keep_output)
+    return modes.prepare(args.run_mode)

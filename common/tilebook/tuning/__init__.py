@@ -1,0 +1,1 @@
+"""Choosing tilings: by rule, from the stored results, or by a search."""

@@ -1,0 +1,167 @@
+"""Picks the tiling for a call: one that the tuner forces, else a stored one, else the sample's rule."""
+
+import contextlib
+import contextvars
+import functools
+import hashlib
+import inspect
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+
+from tilebook.ascend import chip
+from tilebook.core import call
+from tilebook.core.dtypes import dtype_name
+from tilebook.errors import SetupError
+from tilebook.tuning import store
+
+T = TypeVar("T")  # a NamedTuple
+Problem = tuple[Any, ...]  # a rule's arguments: the dynamic size first, then static sizes, options and the dtype
+
+
+class TilingWarning(UserWarning):
+    """A stored tiling was passed over."""
+
+
+class Request(NamedTuple):
+    tunable: "Tunable[Any]"
+    problem: Problem
+    tiling: Any
+    origin: str  # "rule", "modelled", "measured" or "forced"
+
+
+_forced: contextvars.ContextVar[Mapping["Tunable[Any]", Any] | None] = contextvars.ContextVar("forced", default=None)
+_observed: contextvars.ContextVar[list[Request] | None] = contextvars.ContextVar("observed", default=None)
+
+
+class Tunable(Generic[T]):
+    """A sample's tilings. Calling it gives the one to use. Make one with @tunable."""
+
+    def __init__(
+        self,
+        candidates: Callable[..., Iterable[T]],
+        vary: Mapping[str, Sequence[Any]],
+        fits: Callable[..., bool] | None,
+        example: Callable[..., T] | None,
+    ) -> None:
+        self.candidates, self.vary, self.fits, self.example = candidates, vary, fits, example
+        self.rule = functools.lru_cache(maxsize=4096)(lambda *problem: next(iter(candidates(*problem))))
+        self.source = _fingerprint(Path(inspect.getfile(candidates)).read_text(encoding="utf-8"))
+
+    def __call__(self, *problem: Any) -> T:
+        forced = (_forced.get() or {}).get(self)
+        tiling, origin = (forced, "forced") if forced else self._stored(problem) or (self.rule(*problem), "rule")
+        if (requests := _observed.get()) is not None:
+            requests.append(Request(self, problem, tiling, origin))
+        return tiling
+
+    def key(self, operator: str, problem: Problem) -> dict[str, str]:
+        """The dynamic size is rounded up to a power of two, so that nearby sizes share one compiled kernel."""
+        size, *rest = problem
+        bucket = [1 << max(size - 1, 0).bit_length(), *(v for v in rest if not isinstance(v, torch.dtype))]
+        return {
+            "operator": operator,
+            "rule": self.candidates.__name__,
+            "dtype": ",".join(dtype_name(v) for v in rest if isinstance(v, torch.dtype)),
+            "bucket": "x".join(map(str, bucket)),
+        }
+
+    def _stored(self, problem: Problem) -> tuple[T, str] | None:
+        operator, entries = call.running.get(), _entries()
+        if operator is None or not entries:
+            return None
+        key = self.key(operator.name, problem)
+        found = [e for e in entries if key.items() <= e.items() and e["chip"] == chip_name(e["basis"])]
+        rule: Any = self.rule(*problem)
+        for entry in sorted(found, key=lambda e: store.BASES.index(e["basis"])):
+            values = entry["tiling"]
+            if entry["source"] != self.source:
+                why = "is stale: the kernel's source has changed since"
+            elif not _same_fields(values, rule) or (self.fits and not self.fits(rule._replace(**values), *problem)):
+                why = f"is not one that the kernel takes, such as {rule._asdict()}"
+            else:
+                return rule._replace(**values), entry["basis"]
+            where = f"{operator.name} {key['bucket']} {key['dtype']} in {store.path()}"
+            warnings.warn(f"The tiling for {where} {why}. Run `tilebook tune` again.", TilingWarning, stacklevel=3)
+        return None
+
+
+def tunable(
+    *,
+    vary: Mapping[str, Sequence[Any]] | None = None,
+    fits: Callable[..., bool] | None = None,
+    example: Callable[..., Any] | None = None,
+) -> Callable[[Callable[..., Iterable[T]]], Tunable[T]]:
+    """Declare a search space: a function of the problem that yields tilings, likeliest first. The first is the rule.
+
+    The tuner also tries the values in `vary`, one field at a time, where `fits(tiling, *problem)` allows them.
+    `example(*problem)` is the untuned tiling that `tilebook bench` compares with.
+    """
+    return lambda candidates: Tunable(candidates, vary or {}, fits, example)
+
+
+def chip_name(basis: str) -> str | None:
+    """The chip that a new entry is filed under, and that a stored one must have been made for."""
+    if basis == "modelled":
+        return chip.NAME
+    if not (hasattr(torch, "npu") and torch.npu.is_initialized()):
+        return None
+    from tilebook.ascend import npu
+
+    return npu.chip_name()
+
+
+@contextlib.contextmanager
+def forced(tilings: Mapping[Tunable[Any], Any]) -> Iterator[None]:
+    token = _forced.set(tilings)
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
+@contextlib.contextmanager
+def observed() -> Iterator[list[Request]]:
+    """Collects the tilings that launches inside the block ask for."""
+    requests: list[Request] = []
+    token = _observed.set(requests)
+    try:
+        yield requests
+    finally:
+        _observed.reset(token)
+
+
+def _same_fields(values: dict[str, Any], rule: Any) -> bool:
+    def plausible(value: Any, usual: Any) -> bool:
+        return type(value) is type(usual) and (type(value) is not int or value >= min(usual, 1))
+
+    return set(values) == set(rule._fields) and all(plausible(v, getattr(rule, name)) for name, v in values.items())
+
+
+def _fingerprint(source: str) -> str:
+    """Comments, blank lines and line endings do not count, so that editing them keeps tuned tilings."""
+    lines = (re.sub(r"(^|\s)#.*", "", line).rstrip() for line in source.splitlines())
+    return hashlib.sha256("\n".join(filter(None, lines)).encode()).hexdigest()[:16]
+
+
+def _entries() -> list[store.Entry]:
+    path = store.path()
+    try:
+        status = path.stat()
+    except OSError:
+        return []
+    return _read(path, status.st_ino, status.st_mtime_ns, status.st_size)
+
+
+@functools.lru_cache(maxsize=1)
+def _read(*_version: object) -> list[store.Entry]:
+    """A file that cannot be used costs speed, not results, so a call goes on with a warning."""
+    try:
+        return store.read()
+    except SetupError as error:
+        warnings.warn(f"{error} Until then, tilings come from the rules.", TilingWarning, stacklevel=2)
+        return []
