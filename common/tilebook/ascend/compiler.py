@@ -90,12 +90,15 @@ def _confine_output(folder: Path) -> None:
     os.environ["PYPTO_HOME"] = str(folder / "home")
 
 
+def log_folder() -> Path:
+    work = os.environ.get("ASCEND_WORK_PATH")
+    return Path(os.environ.get("ASCEND_PROCESS_LOG_PATH") or (f"{work}/log" if work else Path.home() / "ascend/log"))
+
+
 def _take_log(pid: int) -> str:
     """PyPTO fixes its log folder when it is imported, so a worker's files are known by the pid in their names."""
-    work = os.environ.get("ASCEND_WORK_PATH")
-    root = os.environ.get("ASCEND_PROCESS_LOG_PATH") or (f"{work}/log" if work else Path.home() / "ascend/log")
     text = ""
-    for path in sorted(Path(root).glob(f"debug/*/pypto-*-{pid}_*.log")):
+    for path in sorted(log_folder().glob(f"debug/*/pypto-*-{pid}_*.log")):
         with contextlib.suppress(OSError):
             if path.parent.name == "plog":
                 text += path.read_text(errors="replace")

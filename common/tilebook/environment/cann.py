@@ -1,7 +1,6 @@
 """Finds CANN, the pto-isa headers and the driver on disk. Each `require_` returns its find or raises with the fix."""
 
 import contextlib
-import glob
 import os
 import re
 import shlex
@@ -57,20 +56,16 @@ def require_pto_isa() -> Path:
             f"PTO_TILE_LIB_CODE_PATH is {override}, which has no include/pto, and PyPTO then looks nowhere else. "
             "Set it to the root of pto-isa, or unset it to use CANN's own headers."
         )
-    folder = home()
-    if folder and os.path.isdir(headers := folder / "include/pto"):
+    folder = require_home()
+    if os.path.isdir(headers := folder / "include/pto"):
         return headers
-    missing = f"The pto-isa headers are not in {folder / 'include/pto'}." if folder else "pto-isa is not set up."
-    for elsewhere in folder.glob("*-linux/include/pto") if folder else ():
+    missing = f"The pto-isa headers are not in {headers}."
+    for elsewhere in folder.glob("*-linux/include/pto"):
         raise SetupError(f"{missing} Run `export PTO_TILE_LIB_CODE_PATH={shlex.quote(str(elsewhere.parents[1]))}`.")
     raise SetupError(
         f"{missing} Install the pto-isa package that matches your CANN, or clone pto-isa and set "
         "PTO_TILE_LIB_CODE_PATH to the clone."
     )
-
-
-def device_nodes() -> list[str]:
-    return sorted(glob.glob("/dev/davinci[0-9]*"))
 
 
 def version() -> str | None:

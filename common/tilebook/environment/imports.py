@@ -51,7 +51,7 @@ def import_torch() -> ModuleType:
             ) from None
         raise SetupError(f"`import torch` fails: {_root_cause(error)}. {_reinstall('torch')}") from None
     if not hasattr(torch, "Tensor"):
-        raise SetupError(f"`import torch` finds {_location('torch')}, which is not PyTorch. Rename or move it.")
+        raise SetupError(f"`import torch` finds {location('torch')}, which is not PyTorch. Rename or move it.")
     if release(torch.__version__) < (2, 6):
         raise SetupError(f"torch is {torch.__version__}; tilebook needs 2.6 or later. Run `pip install 'torch>=2.6'`.")
     return torch
@@ -63,8 +63,9 @@ def import_torch_npu() -> ModuleType:
         torch_npu = importlib.import_module("torch_npu")
     except Exception as error:
         if _is_absent(error, "torch_npu"):
+            warning = "" if cann.home() else " Set up CANN first: without it, torch_npu breaks `import torch`."
             raise SetupError(
-                f"torch_npu is not installed. {_install_torch_npu(torch.__version__)} {cann.HOST_MODES}"
+                f"torch_npu is not installed.{warning} {_install_torch_npu(torch.__version__)} {cann.HOST_MODES}"
             ) from None
         raise SetupError(f"`import torch_npu` fails: {_root_cause(error)}. {_torch_npu_fix()}") from None
     if mismatch := _mismatch(torch.__version__, torch_npu.__version__):
@@ -73,13 +74,16 @@ def import_torch_npu() -> ModuleType:
 
 
 def import_pypto() -> ModuleType:
-    location = _location("pypto")
-    if location is None:
-        raise SetupError(_why_no_pypto())
-    # Judged on disk, so that the stranger is named even where importing it fails.
-    if not (location / "frontend").is_dir():
+    folder = location("pypto")
+    if folder is None:
         raise SetupError(
-            f"`import pypto` finds {location}, which is not CANN's PyPTO (it has no pypto.frontend); an unrelated "
+            why_pypto_has_no_wheel()
+            or f"pypto is not installed in {sys.executable}. Run `pip install pypto=={PYPTO_VERSION}`."
+        )
+    # Judged on disk, so that the stranger is named even where importing it fails.
+    if not (folder / "frontend").is_dir():
+        raise SetupError(
+            f"`import pypto` finds {folder}, which is not CANN's PyPTO (it has no pypto.frontend); an unrelated "
             f"project shares the name. Uninstall it or take it off the path, then run "
             f"`pip install pypto=={PYPTO_VERSION}`."
         )
@@ -92,10 +96,10 @@ def import_pypto() -> ModuleType:
                 f"`import pypto` fails: {cause}. ASCEND_HOME_PATH is set ({cann.home()}), so PyPTO wants CANN's "
                 f"libraries, and they do not load. {cann.how_to_load()} Without a chip, run `unset ASCEND_HOME_PATH`."
             ) from None
-        raise SetupError(f"`import pypto` fails in {location}: {cause}. {_reinstall('pypto')}") from None
+        raise SetupError(f"`import pypto` fails in {folder}: {cause}. {_reinstall('pypto')}") from None
 
 
-def _why_no_pypto() -> str:
+def why_pypto_has_no_wheel() -> str | None:
     if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
         return (
             f"PyPTO has wheels for Linux on x86_64 and aarch64 only, and this is {platform.system()} on "
@@ -106,7 +110,7 @@ def _why_no_pypto() -> str:
             f"PyPTO {PYPTO_VERSION} has no wheel for Python {sys.version_info[0]}.{sys.version_info[1]}. Install "
             "tilebook in Python 3.10, 3.11 or 3.12. Only `--run_mode cuda` works without PyPTO."
         )
-    return f"pypto is not installed in {sys.executable}. Run `pip install pypto=={PYPTO_VERSION}`."
+    return None
 
 
 def _torch_npu_fix() -> str:
@@ -133,10 +137,10 @@ def _reinstall(distribution: str) -> str:
     return f"Run `pip check` to see what it lacks, or `pip install --force-reinstall --no-deps {distribution}{pin}`."
 
 
-def _location(module: str) -> Path | None:
+def location(module: str) -> Path | None:
     """The folder or file that `import module` would load."""
     spec = importlib.util.find_spec(module)
-    return spec and Path(next(iter(spec.submodule_search_locations or [spec.origin or module])))
+    return Path(next(iter(spec.submodule_search_locations or [spec.origin or module]))) if spec else None
 
 
 def _is_absent(error: Exception, module: str) -> bool:
