@@ -114,3 +114,18 @@ def compile_on_host(
     if not model:
         kernel._run_with_cpu = lambda *_: None
     _vendor_call(kernel, *args, **kwargs)
+
+
+def is_nested_function(value: Any) -> bool:
+    """Whether `value` is what @pypto.frontend.function returns."""
+    return isinstance(value, entry.NestedFunctionMarker)
+
+
+def captured_names(kernel: Kernel) -> dict[str, Any]:
+    """The decorating frame's variables as they were at decoration. The front end prefers them to today's."""
+    return kernel._captured_locals or {}
+
+
+def declares_dtype(annotation: Any) -> bool:
+    """Whether a tensor annotation names a dtype. One that does not still reports fp32."""
+    return annotation.status_dtype is not None

@@ -1,0 +1,68 @@
+"""Runs a kernel or a nested frontend.function with the variables that PyPTO's parser would give it."""
+
+import dis
+import functools
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import pypto
+
+from tilebook.ascend import private
+from tilebook.emu.faults import Site, fault
+from tilebook.emu.scalar import Scalar
+from tilebook.emu.state import Body, current, warn
+from tilebook.emu.tile import Tile
+
+
+def call(source: Any, args: Sequence[Any], axes: Mapping[str, Scalar], captured: Mapping[str, Any]) -> None:
+    def resolved(value: Any) -> Any:
+        if private.is_nested_function(value):
+            return lambda *inner: call(private.source_function(value), inner, axes, {})
+        if type(value) is pypto.SymbolicScalar:
+            return axes.get(str(value), value.concrete() if value.is_concrete() else value)
+        return tuple(map(resolved, value)) if type(value) is tuple else value
+
+    code = source.__code__
+    scope = {**source.__globals__, **captured}
+    scope.update({name: resolved(scope[name]) for name in code.co_names if name in scope})
+    cells = [
+        types.CellType(resolved(captured.get(name, cell.cell_contents)))
+        for name, cell in zip(code.co_freevars, source.__closure__ or (), strict=True)
+    ]
+    function: Callable[..., Any] = types.FunctionType(code, scope, None, source.__defaults__, tuple(cells))
+    run = current.run
+    outer, run.body = run.body, Body(code)
+    returned = function(*map(resolved, args))
+    frame, run.body = run.body.frame, outer
+    if returned is not None:
+        problem = "a kernel or a frontend.function cannot return a value."
+        raise fault("rebound", problem, "write it to an argument: `out[:] = ...`.", _line_of(code, "RETURN_"))
+    if frame:
+        for name, given in zip(code.co_varnames, args, strict=False):
+            if isinstance(given, Tile):
+                _check_not_rebound(code, name, given, frame.f_locals.get(name))
+
+
+def _check_not_rebound(code: types.CodeType, name: str, given: Tile, final: Any) -> None:
+    """Giving an input's name to a new value is fine. Doing so to an output loses the result."""
+    if final is given or not isinstance(final, Tile) or final.home is not None:
+        return
+    untouched = given.blank or (given.last_read < 0 and not given.log)
+    if final.used and not untouched:
+        return
+    problem = f"`{name} = ...` gives the name to a new tensor; the argument `{name}` is not written by it."
+    fix = f"write `{name}[:] = ...`, or use pypto.assemble. If `{name}` is no output, give the value another name."
+    site = _line_of(code, "STORE_", name)
+    if not final.used and (untouched or (given.home is not None and not current.run.clock)):
+        raise fault("rebound", problem, fix, site)
+    warn("rebound", problem, fix, site)
+
+
+@functools.lru_cache(maxsize=256)
+def _line_of(code: types.CodeType, opcode: str, name: str | None = None) -> Site:
+    """The last line with such an instruction."""
+    offset = max(
+        i.offset for i in dis.get_instructions(code) if i.opname.startswith(opcode) and name in (None, i.argval)
+    )
+    return Site(code.co_filename, max((at, line) for at, line in dis.findlinestarts(code) if at <= offset)[1] or 0)

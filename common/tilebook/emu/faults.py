@@ -1,0 +1,69 @@
+"""Faults and warnings, each pinned to the user's line."""
+
+import contextlib
+import linecache
+import os
+import sys
+import warnings
+from types import FrameType
+from typing import Any, NamedTuple
+
+import pypto
+
+from tilebook.errors import KernelError
+
+PYPTO_FOLDER = os.path.dirname(pypto.__file__) + os.sep
+EMU_FOLDER = os.path.dirname(__file__) + os.sep
+_NOT_THE_USER = (EMU_FOLDER, PYPTO_FOLDER, contextlib.__file__)
+
+
+class Site(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class KernelFault(KernelError):
+    """The kernel gives wrong values, or cannot run. `kind` is its row in docs/emu.md."""
+
+    kind: str
+    site: Site
+
+
+class KernelWarning(UserWarning):
+    """The kernel does something that may give wrong values on the chip. `kind` is its row in docs/emu.md."""
+
+    kind: str
+    site: Site
+
+
+def user_frame() -> FrameType:
+    """The innermost frame of the kernel or of one of its helpers."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USER):
+        frame = frame.f_back
+    return frame
+
+
+def here() -> Site:
+    frame = user_frame()
+    return Site(frame.f_code.co_filename, frame.f_lineno)
+
+
+def fault(kind: str, problem: str, fix: str, site: Site | None = None) -> KernelFault:
+    site = site or here()
+    source = linecache.getline(*site).strip()
+    error = KernelFault(f"{site}: {problem} [{kind}]\n" + (f"    {source}\n" if source else "") + f"Fix: {fix}")
+    error.kind, error.site = kind, site
+    return error
+
+
+_shown: dict[str, dict[Any, Any]] = {}  # for each file, Python's record of the warnings that it has shown
+
+
+def emit_warning(kind: str, problem: str, fix: str, site: Site) -> None:
+    warning = KernelWarning(f"{site}: {problem} [{kind}]\nFix: {fix}")
+    warning.kind, warning.site = kind, site
+    warnings.warn_explicit(warning, KernelWarning, *site, registry=_shown.setdefault(site.file, {}))

@@ -1,0 +1,58 @@
+"""The two ways in: one call, or every call in a block."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from tilebook.ascend import private, sim
+from tilebook.emu import outputs
+from tilebook.emu.faults import emit_warning, fault
+from tilebook.emu.launch import launch
+from tilebook.errors import SetupError, TilebookError, UnsupportedError
+
+
+def run_kernel(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Run one call of a jit kernel on CPU tensors. A partly written output only warns: a later call may finish it."""
+    written = launch(kernel, args, kwargs)
+    if any(output.boxes for output in written):
+        ledger = outputs.Ledger()
+        ledger.add(written)
+        for problem, site in ledger.gaps():
+            emit_warning("unwritten", problem, outputs.FIX, site)
+
+
+@contextlib.contextmanager
+def host_kernels(run_mode: str = "emu", *, allow_partial: bool = False) -> Iterator[list[TilebookError]]:
+    """Make every PyPTO kernel that is called in the block compute real values on CPU tensors.
+
+    `run_mode` is "emu" or "sim". An output that is still partly unwritten when the block ends raises KernelFault,
+    unless `allow_partial` is set. Gives the list of the errors that calls in the block have raised, caught or not.
+    """
+    if run_mode not in ("emu", "sim"):
+        raise SetupError(f"run_mode must be 'emu' or 'sim' on the host, not {run_mode!r}.")
+    ledger, failures = outputs.Ledger(), list[TilebookError]()
+
+    def handler(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        try:
+            ledger.add((launch if run_mode == "emu" else _simulate)(kernel, args, kwargs))
+        except TilebookError as error:
+            failures.append(error)
+            raise
+
+    with private.intercept(handler, all_threads=True):
+        yield failures
+    if not allow_partial and (gaps := ledger.gaps()):
+        others = "".join(f"\nAlso {site}: {problem}" for problem, site in gaps[1:])
+        raise fault("unwritten", gaps[0][0] + others, outputs.FIX, gaps[0][1])
+
+
+def _simulate(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[outputs.Written]:
+    """PyPTO's interpreter gives the values. It cannot say what it left unwritten, so a dry run in emu does."""
+    try:
+        written = launch(kernel, args, kwargs, dry=True)
+    except UnsupportedError as refusal:
+        warnings.warn(f"This call's outputs are not checked for unwritten elements. {refusal}", stacklevel=4)
+        written = []
+    sim.run_kernel(kernel, args, kwargs)
+    return written

@@ -1,0 +1,111 @@
+"""One kernel call, from its arguments to the checks on what it wrote."""
+
+import dis
+import functools
+import linecache
+from collections.abc import Mapping
+from types import CodeType
+from typing import Any
+
+import torch
+
+from tilebook.ascend import private
+from tilebook.emu import arguments, bodies
+from tilebook.emu.faults import Site, fault
+from tilebook.emu.outputs import Written
+from tilebook.emu.redirect import emulating
+from tilebook.emu.state import Run, warn
+from tilebook.emu.tile import Tile
+
+
+def launch(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], dry: bool = False) -> list[Written]:
+    """Run the call and say what it wrote. A `dry` one leaves the caller's tensors as they were."""
+    private.require_supported_version()
+    source = private.source_function(kernel)
+    code = source.__code__
+    site = _definition(code)
+    if any(isinstance(note, str) and "ensor" in note for note in source.__annotations__.values()):
+        problem = "the annotations are strings, so PyPTO sees no tensor among the parameters."
+        raise fault("argument", problem, "remove `from __future__ import annotations` from this file.", site)
+    tensors, options, annotations = private.split_arguments(kernel, args, kwargs)
+    captured = private.captured_names(kernel)
+    run = Run()
+    with emulating(run), torch.autocast("cpu", enabled=False):
+        _check_cache_key(code, options, captured, site)
+        tiles, axes = arguments.as_tiles(code.co_varnames, tensors, annotations, site)
+        run.arguments += tiles
+        for tile in tiles:
+            tile.shared |= dry
+        bodies.call(source, [*tiles, *options.values()], axes, captured)
+        written = [_finished(tile, dry) for tile in run.arguments if tile.log]
+        _check_views(run)
+        _check_outputs(run, tiles, code, site)
+    run.arguments.clear()  # frees the tiles now, without waiting for the cycle collector
+    return written
+
+
+@functools.lru_cache(maxsize=256)
+def _definition(code: CodeType) -> Site:
+    """The `def` line; the code's own first line is its decorator's."""
+    file, first = code.co_filename, code.co_firstlineno
+    lines = enumerate(linecache.getlines(file)[first - 1 :], first)
+    return Site(file, next((number for number, line in lines if line.lstrip().startswith("def ")), first))
+
+
+def _finished(tile: Tile, dry: bool) -> Written:
+    assert tile.log and tile.home is not None
+    writes = list(tile.log.writes.values())
+    boxes = None if tile.log.is_complete() else [write.box for write in writes]
+    if tile.data is not tile.home and not dry:
+        for box in boxes or [()]:
+            tile.home[box] = tile.data[box]
+    return Written(tile.name, tile.home, boxes, writes[-1].site)
+
+
+def _check_cache_key(code: CodeType, options: Mapping[str, Any], captured: Mapping[str, Any], site: Site) -> None:
+    """On the chip, a kernel compiled for one value is reused for any other that gives the same key."""
+    for name, value in options.items():
+        if (
+            type(value).__repr__ is object.__repr__
+            and type(value).__str__ is object.__str__
+            and not private.is_nested_function(value)
+        ):
+            problem = f"PyPTO caches the kernel by `str({name})`, which shows its address and not what it holds."
+            warn("cache-key", problem, "pass numbers, strings, tuples or a frozen dataclass.", site)
+    if unseen := [name for name in code.co_freevars if name not in captured]:
+        problem = (
+            f"PyPTO's cache key leaves out `{unseen[0]}`, so kernels made with other values of it can be mixed up."
+        )
+        warn("cache-key", problem, "pass it as an argument, or write `@pypto.frontend.jit()` in the factory.", site)
+
+
+def _check_views(run: Run) -> None:
+    for view, site in run.assigned_views.values():
+        if not view.used and view.view_of is not None:
+            label = view.view_of.label
+            problem = f"this writes to a view of {label}, which is a copy: {label} itself does not change."
+            fix = "write with `pypto.assemble(value, offsets, tensor)`, or `tensor[a:b, c:d] = value`."
+            if view.view_of.home is not None and not view.view_of.log:
+                raise fault("view-write", problem, fix, site)
+            warn("view-write", problem, fix, site)
+
+
+def _check_outputs(run: Run, tiles: list[Tile], code: CodeType, site: Site) -> None:
+    fix = "write the result with `out[:] = ...` or pypto.assemble, and check the bounds of the loops."
+    if not any(tile.log for tile in run.arguments):
+        problem = f"{code.co_name} wrote none of its arguments."
+        if not run.skipped_work:
+            raise fault("unwritten", problem, fix, site)
+        warn("unwritten", problem, fix, site)
+    for tile in tiles:
+        if tile.name not in _mentioned(code):
+            warn("unwritten", f"{code.co_name} never mentions its argument {tile.label}.", fix, site)
+    for first, second in arguments.overlapping(tiles):
+        if any(a.log and (b.log or b.used) for a, b in ((first, second), (second, first))):
+            problem = f"{first.label} and {second.label} share memory, but PyPTO orders its work as if they did not."
+            warn("aliasing", problem, "give the output a tensor of its own.", site)
+
+
+@functools.lru_cache(maxsize=256)
+def _mentioned(code: CodeType) -> set[str]:
+    return {i.argval for i in dis.get_instructions(code) if "FAST" in i.opname} | set(code.co_cellvars)

@@ -1,0 +1,77 @@
+"""Loops, conditions and scalars. pypto.loop_unroll is PyPTO's own, built on pypto.loop."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tilebook.emu.faults import user_frame
+from tilebook.emu.ops.base import misuse, stands_for
+from tilebook.emu.python_state import LoopWatch, divergence
+from tilebook.emu.scalar import Scalar, branch, combine, form_of, value_of
+from tilebook.emu.state import Iteration, Loop, current
+from tilebook.emu.trace import Diverged
+
+
+class Index(Scalar):
+    def __init__(self, value: int, form: int, values: range) -> None:
+        super().__init__(value, form)
+        self.values = values
+
+
+@stands_for("loop")
+def loop(*bounds: Any, submit_before_loop: bool = False, **for_the_compiler: Any) -> Iterator[Scalar]:
+    run = current.run
+    values = range(*map(value_of, bounds))
+    watch = LoopWatch(user_frame())
+    outer, settings = run.iteration, run.settings
+    record = Loop(len(values), len(run.loops), run.clock, run.clock)
+    run.skipped_work |= not values
+    run.loops.append(record)
+    try:
+        step = run.trace.record(("loop", *map(form_of, bounds)))
+        after = run.trace.position
+        for value in values:
+            run.trace.position, run.settings = step.then("body"), settings
+            run.iteration, record.iteration_began = Iteration(record), run.clock
+            if submit_before_loop:
+                run.barrier = run.clock
+            yield Index(value, hash(("index", step.number)), values)
+            run.iteration.path = run.trace.record("end").number
+            if value == values[0]:
+                after_first_iteration = watch.values()
+        if len(values) > 1:
+            watch.require_unchanged(after_first_iteration)
+        run.trace.position = after
+    except Diverged:
+        raise divergence("the loop") from None
+    finally:
+        run.loops.pop()
+        run.iteration, run.settings = outer, settings
+
+
+def _is_at(end: int, index: Any) -> Scalar:
+    if not isinstance(index, Index):
+        raise misuse("is_loop_begin and is_loop_end take the index of a pypto.loop.", "pass the index unchanged.")
+    return Scalar(int(index.value == index.values[end]), hash((end, index.form)))
+
+
+stands_for("is_loop_begin")(functools.partial(_is_at, 0))
+stands_for("is_loop_end")(functools.partial(_is_at, -1))
+stands_for("min", "SymbolicScalar.min")(functools.partial(combine, min))
+stands_for("max", "SymbolicScalar.max")(functools.partial(combine, max))
+
+
+@stands_for("cond")
+def cond(condition: Any, file: str | None = None, lineno: int | None = None) -> bool:
+    return branch(condition) if isinstance(condition, Scalar) else bool(condition)
+
+
+def keeping_its_line(theirs: Callable[..., Any]) -> Callable[..., Any]:
+    """PyPTO tells conditions apart by their caller's line. Keep that true for a thread that is compiling meanwhile."""
+
+    def cond(scalar: Any, file: str | None = None, lineno: int | None = None) -> Any:
+        caller = sys._getframe(3)  # under this, `target` and the jump
+        return theirs(scalar, file or caller.f_code.co_filename, lineno or caller.f_lineno)
+
+    return cond

@@ -1,0 +1,222 @@
+"""Views, assembles and moves: where values leave and enter memory, and so where most faults show."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tilebook.emu.faults import fault, here
+from tilebook.emu.ops.base import constants, fitted, mask_of, misuse, operation, read, rounded
+from tilebook.emu.scalar import Scalar, value_of
+from tilebook.emu.state import current, warn
+from tilebook.emu.tile import Junk, Tile, torch_dtype
+from tilebook.emu.writes import Box, Write, WriteLog, box_at, describe
+
+_TAIL_FIX = "give the last tile its true size, as in `valid_shape=[(rows - start).min(TILE), ...]`."
+
+
+def valid_extent(valid_shape: Sequence[Any] | None, shape: Sequence[int]) -> list[int]:
+    valid = [value_of(n) for n in valid_shape] if valid_shape else list(shape)
+    if len(valid) != len(shape) or not all(0 <= n <= size for n, size in zip(valid, shape, strict=True)):
+        raise fault(
+            "bounds",
+            f"valid_shape {valid} does not lie between 0 and the shape {list(shape)}.",
+            "clamp it, as in `(rows - start).min(TILE).max(0)`.",
+        )
+    return valid
+
+
+@operation("view", reads_all=False)
+def view(source: Tile, shape: Any = None, offsets: Any = None, *, valid_shape: Any = None, dtype: Any = None) -> Tile:
+    if dtype is not None:
+        return _reinterpret(source, torch_dtype(dtype))
+    shape, offsets = constants(shape), [value_of(n) for n in offsets]
+    if not len(shape) == len(offsets) == source.dim:
+        raise misuse(f"a view of {source.label} needs {source.dim} sizes and offsets, not {shape} and {offsets}.")
+    there = [max(0, min(n, size - start)) for n, size, start in zip(shape, source.data.shape, offsets, strict=True)]
+    valid = valid_extent(valid_shape, shape) if valid_shape else there
+    box = box_at(offsets, valid)
+    if min(offsets) < 0 or (all(valid) and _overruns(box, source)):
+        problem = f"this view reads {describe(box)} of {source.label}, whose shape is {list(source.static)}."
+        raise fault("bounds", problem, _TAIL_FIX)
+    if not valid_shape and any(start >= size for start, size in zip(offsets, source.static, strict=True)):
+        problem = f"this view starts at {offsets}, outside {source.label} of shape {list(source.static)}."
+        warn("bounds", problem, "end the loop at `(rows + TILE - 1) // TILE`.")
+    read(source, box)
+    data, junk = source.data[box], source.junk and source.junk.at(source.junk.mask[box].clone())
+    if source.log:
+        data = data.clone()  # cheaper than copying the whole tensor at its next write
+    else:
+        source.shared = True
+    result = fitted(Tile(data, shape, junk), valid, "this view takes", "pass on the valid shape of its source.")
+    result.view_of, result.format = source.view_of or source, source.format
+    return result
+
+
+def _overruns(box: Box, tile: Tile) -> bool:
+    return any(side.start < 0 or side.stop > size for side, size in zip(box, tile.static, strict=True))
+
+
+def _reinterpret(source: Tile, dtype: torch.dtype) -> Tile:
+    read(source)
+    old, new = source.data.element_size(), dtype.itemsize
+    junk = source.junk and source.junk.at(source.junk.mask.repeat_interleave(old, -1).unflatten(-1, (-1, new)).any(-1))
+    return Tile(source.data.contiguous().view(dtype), (*source.static[:-1], source.static[-1] * old // new), junk)
+
+
+@operation("assemble", reads_all=False)
+def assemble(*args: Any, parallel: bool = False) -> None:
+    *first, target = args
+    for value, offsets in first[0] if len(first) == 1 else [first]:
+        read(value)
+        store(target, value, [value_of(n) for n in offsets])
+
+
+@operation("Tensor.move", reads_all=False)
+def move(target: Tile, value: Tile) -> None:
+    if not isinstance(value, Tile):
+        raise misuse(f"only a tensor can be assigned to a tensor, not {value!r}.", "make one with pypto.full.")
+    if value is target:
+        return
+    read(value)
+    if target.home is None:
+        _note_if_view(target)
+        target.data, target.static, target.junk, target.dynamic = value.data, value.static, value.junk, value.dynamic
+        target.blank, target.used, target.shared, target.log = False, False, True, None
+        return
+    if value.reshaped_in_place:
+        _warn_of_inplace_reshape()
+    if value.static[1:] != target.static[1:] or value.dim != target.dim:
+        value = _laid_out_like(target, value)
+    store(target, value, [0] * target.dim, whole=True)
+
+
+def _laid_out_like(target: Tile, value: Tile) -> Tile:
+    """`out[:] = value` lays the value out by its own shape, whatever the shape of `out`."""
+    problem = f"a value of shape {list(value.static)} is assigned to all of {target.label}, of {list(target.static)}."
+    fix = "give both the same shape, or write a part with pypto.assemble."
+    if value.data.shape == value.static and value.data.numel() == target.data.numel():
+        junk = value.junk and value.junk.at(value.junk.mask.reshape(target.static))
+        return Tile(value.data.reshape(target.static), None, junk)
+    if value.data.shape != target.static:
+        raise fault("bounds", problem, fix)
+    warn("bounds", problem, fix)
+    return value
+
+
+@operation("Tensor.__getitem__", reads_all=False)
+def read_element(source: Tile, index: Sequence[Any]) -> Scalar:
+    if source.data.dtype != torch.int32:
+        raise misuse(f"only an element of an int32 tensor can be read as a scalar, not of {source.dtype.name}.")
+    element = view(source, [1] * source.dim, _from_the_front(index, source), valid_shape=[1] * source.dim)
+    require_clean(element, "a scalar")
+    return Scalar(int(element.data.item()), 0)
+
+
+@operation("Tensor.__setitem__", reads_all=False)
+def write_element(target: Tile, index: Sequence[Any], value: Any) -> None:
+    store(target, Tile(rounded(value_of(value), torch.int32).reshape([1] * target.dim)), _from_the_front(index, target))
+
+
+def _from_the_front(index: Sequence[Any], tile: Tile) -> list[int]:
+    return [i + n if isinstance(i, int) and i < 0 else value_of(i) for i, n in zip(index, tile.static, strict=True)]
+
+
+def require_clean(value: Tile, destination: str) -> None:
+    if junk := value.junk:
+        count = f"{int(junk.mask.sum()):,} of {junk.mask.numel():,} elements"
+        raise fault(
+            junk.kind, f"{junk.cause}. That reaches {destination} at {here()}, in {count}.", junk.fix, junk.site
+        )
+
+
+def store(target: Tile, value: Tile, offsets: Sequence[int], whole: bool = False) -> None:
+    if value.data.dtype != target.data.dtype:
+        problem = f"a {value.dtype.name} value is written to {target.label}, which is {target.dtype.name}."
+        raise misuse(problem, "convert it with pypto.cast first.")
+    if not value.dim == len(offsets) == target.dim:
+        raise misuse(
+            f"{target.label} has {target.dim} axes, but the value has {value.dim} and the offsets are {offsets}."
+        )
+    if value.junk and (target.home is not None or _overruns(box_at(offsets, value.data.shape), target)):
+        value = _narrowed(value, value.junk)
+    if not value.data.numel():
+        return
+    box = box_at(offsets, value.data.shape)
+    if _overruns(box, target):
+        problem = f"this writes {describe(box)} of {target.label}, whose shape is {list(target.static)}."
+        start_fix = "name the start, as in `out[0:n]`: PyPTO counts `out[:n] = ...` back from the end of `out`."
+        raise fault("bounds", problem, start_fix if min(offsets) < 0 else _TAIL_FIX)
+    if target.home is not None:
+        require_clean(value, target.label)
+    make_writable(target)
+    _check_overlap(target, value, box, whole)
+    target.data[box] = value.data
+    if target.junk or value.junk:
+        mask = mask_of(target)
+        mask[box] = mask_of(value)
+        target.junk = (value.junk or target.junk)._replace(mask=mask)  # type: ignore[union-attr]
+    log_write(target, box, whole)
+
+
+def _narrowed(value: Tile, junk: Junk) -> Tile:
+    """Drop a border of padding that the compiler may drop too: then no harm is proven."""
+    clean = (~junk.mask).nonzero()
+    if not junk.narrowable or not len(clean):
+        return value
+    kept = tuple(slice(last + 1) for last in clean.amax(0).tolist())
+    if junk.mask[kept].any():
+        return value
+    problem = f"{junk.cause}. Unless the compiler narrows the result, padding is written at {here()}."
+    warn("padding", problem, junk.fix, junk.site)
+    return Tile(value.data[kept], value.static)
+
+
+def make_writable(target: Tile) -> None:
+    """Tiles are values: what was read from `target` must not change when it is written."""
+    _note_if_view(target)
+    if target.reshaped_in_place:
+        _warn_of_inplace_reshape()
+    if target.shared:
+        full = fitted(target, target.static, "this write widens to", "write into a tensor with no valid_shape.")
+        target.data, target.shared = full.data.clone(memory_format=torch.contiguous_format), False
+        target.junk = full.junk and full.junk._replace(mask=full.junk.mask.clone(memory_format=torch.contiguous_format))
+
+
+def log_write(target: Tile, box: Box, whole: bool) -> None:
+    run = current.run
+    run.clock += 1
+    target.log = target.log or WriteLog(target.static)
+    target.log.add(run.clock, Write(box, here(), len(run.loops), whole))
+    target.blank = target.used = False
+
+
+def _check_overlap(target: Tile, value: Tile, box: Box, whole: bool) -> None:
+    if not target.log:
+        return
+    for time in filter(current.run.races_with, target.log.times_in(box)):
+        other = target.log.writes[time]
+        both = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(box, other.box, strict=True))
+        ours = tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(both, box, strict=True))
+        problem = (
+            f"this writes {describe(both)} of {target.label}, as another iteration did at {other.site}, and the chip "
+            "may run iterations in any order."
+        )
+        fix = "give each iteration its own offsets, or give the loop `submit_before_loop=True`."
+        if target.last_read >= time:
+            if not whole:  # `total[:] = total + part` is PyPTO's own way to accumulate
+                warn("overlap", problem, fix)
+        elif torch.isclose(target.data[both].double(), value.data[ours].double(), 0, 0, equal_nan=True).all():
+            warn("overlap", f"{problem} The values agree for these inputs.", fix)
+        else:
+            raise fault("overlap", problem, fix)
+
+
+def _note_if_view(target: Tile) -> None:
+    if target.view_of is not None:
+        current.run.assigned_views[target.step] = target, here()
+
+
+def _warn_of_inplace_reshape() -> None:
+    problem = "an output is written through reshape(inplace=True), which has given NaN on the chip."
+    warn("inplace-reshape", problem, "reshape the torch tensor before the call.")

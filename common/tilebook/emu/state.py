@@ -1,0 +1,79 @@
+"""What one kernel call knows while it runs. Each thread has its own."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any
+
+from tilebook.emu.faults import Site, emit_warning, here
+from tilebook.emu.trace import Trace
+
+if TYPE_CHECKING:
+    from tilebook.emu.tile import Tile
+
+
+@dataclass
+class Loop:
+    """An open pypto.loop. Its times are readings of `Run.clock`."""
+
+    trips: int
+    depth: int
+    began: int
+    iteration_began: int
+
+
+@dataclass
+class Iteration:
+    loop: Loop | None = None  # None outside every loop
+    path: int | None = None  # once it has ended: which way it went through the loop's body
+
+
+@dataclass
+class Body:
+    """The kernel or frontend.function that is running: one that PyPTO's parser reads, unlike a plain helper."""
+
+    code: CodeType | None = None
+    frame: FrameType | None = None  # kept from its first operation, to see its variables once it has returned
+
+    def find_frame(self) -> None:
+        frame: FrameType | None = sys._getframe()
+        while frame and frame.f_code is not self.code:
+            frame = frame.f_back
+        self.frame = frame
+
+
+@dataclass
+class Run:
+    trace: Trace = field(default_factory=Trace)
+    loops: list[Loop] = field(default_factory=list)
+    iteration: Iteration = field(default_factory=Iteration)
+    settings: dict[str, Any] = field(default_factory=dict)
+    clock: int = 0  # counts writes to memory
+    barrier: int = 0  # the clock at the last submit_before_loop: the writes up to it have landed
+    skipped_work: bool = False  # a loop was empty or a branch was passed over, so this call saw only part of the kernel
+    arguments: list[Tile] = field(default_factory=list)
+    assigned_views: dict[int, tuple[Tile, Site]] = field(default_factory=dict)  # the latest for each step
+    body: Body = field(default_factory=Body)
+    warned: set[tuple[str, Site]] = field(default_factory=set)
+
+    def races_with(self, write: int) -> bool:
+        """Whether the write at that time came from another iteration, which the chip may run beside this one."""
+        return write > self.barrier and any(loop.began < write <= loop.iteration_began for loop in self.loops)
+
+
+class _Current(threading.local):
+    run: Run = None  # type: ignore[assignment]  # None only outside a kernel, where nothing but `redirect` looks
+
+
+current = _Current()
+
+
+def warn(kind: str, problem: str, fix: str, site: Site | None = None) -> None:
+    """Warn once in a call for each line, however often a loop passes it."""
+    site = site or here()
+    if (kind, site) not in current.run.warned:
+        current.run.warned.add((kind, site))
+        emit_warning(kind, problem, fix, site)
