@@ -1,5 +1,7 @@
 """Benchmarks of the PyPTO kernels in the cost model."""
 
+import dataclasses
+
 from tilebook.ascend import backend, chip, costmodel
 from tilebook.ascend.worker import Worker
 from tilebook.bench.measurement import Measurement
@@ -39,14 +41,14 @@ def model(
         "example_cycles": example,
         "assumed_gbps": bandwidth_gbps,
         "below_memory_floor": modelled.microseconds < traffic / (bandwidth_gbps * 1e3),
-        "tilings": [{"from": request.origin, **request.tiling._asdict()} for request in requests],
+        "tilings": [{"from": request.origin, **dataclasses.asdict(request.tiling)} for request in requests],
     }
     peers = {"example tiles": example / chip.CYCLES_PER_US} if example else {}
     return Measurement(modelled.microseconds, peers, limit, limit_us, details), modelled
 
 
 def _example_cycles(operator: Operator, arguments: Arguments, requests: list[choice.Request]) -> int | None:
-    examples = {r.tunable: r.tunable.example(*r.problem) for r in requests if r.tunable.example}
+    examples = {r.tunable: r.space.example for r in requests if r.space.example}
     if not examples:
         return None
     with choice.forced(examples):

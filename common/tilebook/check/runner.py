@@ -12,6 +12,7 @@ from tilebook.core.contract import Arguments, Case, Operator
 from tilebook.core.dtypes import dtype_name, shape_name
 from tilebook.errors import KernelError, SetupError, TilebookError
 from tilebook.report import Row
+from tilebook.tuning import choice
 
 
 def arguments_for(operator: Operator, case: Case, dtype: torch.dtype, device: torch.device) -> Arguments:
@@ -39,6 +40,7 @@ def check(
         "dtype": dtype_name(dtype),
         "mode": mode,
     }
+    choice.forget_sizes()
     notes: set[str] = set()
     with contextlib.ExitStack() as stack:
         caught = stack.enter_context(warnings.catch_warnings(record=True))

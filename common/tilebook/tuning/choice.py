@@ -2,14 +2,15 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import hashlib
 import inspect
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple
 
 import torch
 
@@ -18,9 +19,13 @@ from tilebook.core import call
 from tilebook.core.dtypes import dtype_name
 from tilebook.errors import SetupError
 from tilebook.tuning import store
+from tilebook.tuning.space import Space, T
 
-T = TypeVar("T")  # a NamedTuple
 Problem = tuple[Any, ...]  # a rule's arguments: the dynamic size first, then static sizes, options and the dtype
+
+# A program with fixed shapes gets tilings fitted to them. One whose sizes keep changing would compile for ever, so
+# after this many it gets a Space's shared tilings, of which there are six: eight compiled kernels at most.
+FITTED_TILINGS = 2
 
 
 class TilingWarning(UserWarning):
@@ -33,31 +38,36 @@ class Request(NamedTuple):
     tiling: Any
     origin: str  # "rule", "modelled", "measured" or "forced"
 
+    @property
+    def space(self) -> Space[Any]:
+        return self.tunable.space(*self.problem)
 
+
+_fitted: dict[tuple[Any, ...], list[Any]] = {}
 _forced: contextvars.ContextVar[Mapping["Tunable[Any]", Any] | None] = contextvars.ContextVar("forced", default=None)
 _observed: contextvars.ContextVar[list[Request] | None] = contextvars.ContextVar("observed", default=None)
 
 
 class Tunable(Generic[T]):
-    """A sample's tilings. Calling it gives the one to use. Make one with @tunable."""
+    """A sample's tilings. Calling it gives the one to use."""
 
-    def __init__(
-        self,
-        candidates: Callable[..., Iterable[T]],
-        vary: Mapping[str, Sequence[Any]],
-        fits: Callable[..., bool] | None,
-        example: Callable[..., T] | None,
-    ) -> None:
-        self.candidates, self.vary, self.fits, self.example = candidates, vary, fits, example
-        self.rule = functools.lru_cache(maxsize=4096)(lambda *problem: next(iter(candidates(*problem))))
-        self.source = _fingerprint(Path(inspect.getfile(candidates)).read_text(encoding="utf-8"))
+    def __init__(self, declare: Callable[..., Space[T]]) -> None:
+        self.name = declare.__name__
+        self.space = functools.lru_cache(maxsize=1024)(declare)
+        self.source = _fingerprint(Path(inspect.getfile(declare)).read_text(encoding="utf-8"))
 
     def __call__(self, *problem: Any) -> T:
         forced = (_forced.get() or {}).get(self)
-        tiling, origin = (forced, "forced") if forced else self._stored(problem) or (self.rule(*problem), "rule")
+        tiling, origin = (forced, "forced") if forced else self._stored(problem) or (self._by_rule(problem), "rule")
         if (requests := _observed.get()) is not None:
             requests.append(Request(self, problem, tiling, origin))
         return tiling
+
+    def _by_rule(self, problem: Problem) -> T:
+        space, fitted = self.space(*problem), _fitted.setdefault((self, *problem[1:]), [])
+        if space.rule not in fitted and len(fitted) < FITTED_TILINGS:
+            fitted.append(space.rule)
+        return space.rule if space.shared is None or space.rule in fitted else space.shared
 
     def key(self, operator: str, problem: Problem) -> dict[str, str]:
         """The dynamic size is rounded up to a power of two, so that nearby sizes share one compiled kernel."""
@@ -65,7 +75,7 @@ class Tunable(Generic[T]):
         bucket = [1 << max(size - 1, 0).bit_length(), *(v for v in rest if not isinstance(v, torch.dtype))]
         return {
             "operator": operator,
-            "rule": self.candidates.__name__,
+            "rule": self.name,
             "dtype": ",".join(dtype_name(v) for v in rest if isinstance(v, torch.dtype)),
             "bucket": "x".join(map(str, bucket)),
         }
@@ -76,32 +86,29 @@ class Tunable(Generic[T]):
             return None
         key = self.key(operator.name, problem)
         found = [e for e in entries if key.items() <= e.items() and e["chip"] == chip_name(e["basis"])]
-        rule: Any = self.rule(*problem)
+        space = self.space(*problem)
+        rule: Any = space.rule
         for entry in sorted(found, key=lambda e: store.BASES.index(e["basis"])):
             values = entry["tiling"]
             if entry["source"] != self.source:
                 why = "is stale: the kernel's source has changed since"
-            elif not _same_fields(values, rule) or (self.fits and not self.fits(rule._replace(**values), *problem)):
-                why = f"is not one that the kernel takes, such as {rule._asdict()}"
+            elif not _same_fields(values, rule) or not space.fits(dataclasses.replace(rule, **values)):
+                why = f"is not one that the kernel takes, such as {dataclasses.asdict(rule)}"
             else:
-                return rule._replace(**values), entry["basis"]
+                return dataclasses.replace(rule, **values), entry["basis"]
             where = f"{operator.name} {key['bucket']} {key['dtype']} in {store.path()}"
             warnings.warn(f"The tiling for {where} {why}. Run `tilebook tune` again.", TilingWarning, stacklevel=3)
         return None
 
 
-def tunable(
-    *,
-    vary: Mapping[str, Sequence[Any]] | None = None,
-    fits: Callable[..., bool] | None = None,
-    example: Callable[..., Any] | None = None,
-) -> Callable[[Callable[..., Iterable[T]]], Tunable[T]]:
-    """Declare a search space: a function of the problem that yields tilings, likeliest first. The first is the rule.
+def tunable(declare: Callable[..., Space[T]]) -> Tunable[T]:
+    """Mark a function that gives a problem's Space. Its arguments: the dynamic size, then static ones and the dtype."""
+    return Tunable(declare)
 
-    The tuner also tries the values in `vary`, one field at a time, where `fits(tiling, *problem)` allows them.
-    `example(*problem)` is the untuned tiling that `tilebook bench` compares with.
-    """
-    return lambda candidates: Tunable(candidates, vary or {}, fits, example)
+
+def forget_sizes() -> None:
+    """Treat the next sizes as the first, so that one case's tiling never depends on the cases before it."""
+    _fitted.clear()
 
 
 def chip_name(basis: str) -> str | None:
@@ -139,7 +146,7 @@ def _same_fields(values: dict[str, Any], rule: Any) -> bool:
     def plausible(value: Any, usual: Any) -> bool:
         return type(value) is type(usual) and (type(value) is not int or value >= min(usual, 1))
 
-    return set(values) == set(rule._fields) and all(plausible(v, getattr(rule, name)) for name, v in values.items())
+    return set(values) == set(vars(rule)) and all(plausible(v, getattr(rule, name)) for name, v in values.items())
 
 
 def _fingerprint(source: str) -> str:

@@ -26,9 +26,9 @@ class Search:
     dropped: set[Any] = dataclasses.field(default_factory=set)
 
     def __post_init__(self) -> None:
-        tunable, problem = self.request.tunable, self.request.problem
+        self._space = self.request.space
         # The tiling in use comes first, so that a second search never does worse than the first.
-        self._declared: Iterator[Any] = itertools.chain([self.request.tiling], tunable.candidates(*problem))
+        self._declared: Iterator[Any] = itertools.chain([self.request.tiling, self._space.rule], self._space.others)
         self._started: set[Any] = set()
 
     def ranking(self) -> list[Any]:
@@ -63,9 +63,8 @@ class Search:
         return Worker(lambda: self.cost(tiling, memory), memory=memory)
 
     def _next(self) -> Any:
-        fits = self.request.tunable.fits
         for tiling in itertools.chain(self._declared, self._neighbours()):
-            if fits and not fits(tiling, *self.request.problem):
+            if not self._space.fits(tiling):
                 self.dropped.add(tiling)
             elif tiling not in self._started:
                 return tiling
@@ -74,9 +73,9 @@ class Search:
     def _neighbours(self) -> Iterator[Any]:
         """The best so far with one field changed, smallest changes first."""
         best = next(iter(self.ranking()), self.request.tiling)
-        changes = [(field, value) for field, values in self.request.tunable.vary.items() for value in values]
+        changes = [(field, value) for field, values in self._space.vary.items() for value in values]
         changes.sort(key=lambda change: _distance(getattr(best, change[0]), change[1]))
-        return (best._replace(**{field: value}) for field, value in changes)
+        return (dataclasses.replace(best, **{field: value}) for field, value in changes)
 
 
 def _distance(a: Any, b: Any) -> float:

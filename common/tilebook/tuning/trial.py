@@ -1,5 +1,6 @@
 """Times one tiling on the NPU in a new process: a fork cannot use the device, and a bad tiling may crash it."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -20,7 +21,7 @@ def measure_in_new_process(chosen: Chosen, tunable: choice.Tunable[Any], tiling:
     """Call this in a worker, whose folder takes PyPTO's output and whose limits then hold for the new process."""
     operator = chosen.operator
     task = [str(operator.folder), operator.name, shape_name(chosen.case.shape), dtype_name(chosen.dtype)]
-    task += [tunable.candidates.__name__, json.dumps(tiling._asdict()), os.path.abspath("time_us.txt")]
+    task += [tunable.name, json.dumps(dataclasses.asdict(tiling)), os.path.abspath("time_us.txt")]
     done = subprocess.run(
         [sys.executable, "-m", __name__, *task], capture_output=True, text=True, preexec_fn=die_with_parent
     )
@@ -38,9 +39,9 @@ def _measure(folder: str, name: str, shape: str, dtype: str, rule: str, fields: 
     _, case, torch_dtype = own_shape(operator, shape, dtype)
     with choice.observed() as requests:
         backend.kernel_calls(operator, operator.arguments(case, torch_dtype))
-    request = next(request for request in requests if request.tunable.candidates.__name__ == rule)
+    request = next(request for request in requests if request.tunable.name == rule)
     arguments = operator.arguments(case, torch_dtype, device)
-    with choice.forced({request.tunable: request.tiling._replace(**json.loads(fields))}):
+    with choice.forced({request.tunable: dataclasses.replace(request.tiling, **json.loads(fields))}):
         Path(result).write_text(str(npu.time_us(lambda: call.call(operator, arguments, "npu"))))
     return 0
 

@@ -1,5 +1,6 @@
 """Tunes one case: searches, checks the winner's precision, and stores it."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -21,6 +22,7 @@ def tune(chosen: Chosen, mode: str, device: torch.device, seconds: float, jobs: 
     """A row for each @tunable that the operator's launch consults."""
     operator = chosen.operator
     arguments = runner.arguments_for(*chosen, torch.device("cpu"))
+    choice.forget_sizes()
     with choice.observed() as requests:
         backend.kernel_calls(operator, arguments)
     if not requests:
@@ -46,8 +48,8 @@ def tune(chosen: Chosen, mode: str, device: torch.device, seconds: float, jobs: 
             console.print("Interrupted. Checking and keeping the best so far; Ctrl-C again drops it.")
 
         tiling, row = _best_that_passes(search, chosen, mode, device, console)
-        cost, rule_cost = search.costs[tiling], search.costs.get(request.tunable.rule(*request.problem))
-        result = {"basis": basis, "time_us" if mode == "npu" else "cycles": cost, "tiling": tiling._asdict()}
+        cost, rule_cost = search.costs[tiling], search.costs.get(request.space.rule)
+        result = {"basis": basis, "time_us" if mode == "npu" else "cycles": cost, "tiling": dataclasses.asdict(tiling)}
         key = request.tunable.key(operator.name, request.problem)
         tuned_on = {
             "chip": choice.chip_name(basis),

@@ -1,0 +1,57 @@
+"""Everything that a sample's PyPTO file needs, under one import. Each function here is a few lines to paste."""
+
+from collections.abc import Iterator
+
+import pypto
+import torch
+
+from tilebook.ascend import chip
+from tilebook.errors import UnsupportedError
+from tilebook.tuning.choice import tunable
+from tilebook.tuning.space import Space, Tiling, ceil_div, round_up, spread_flat, spread_rows
+
+__all__ = [
+    "Space", "Tiling", "UnsupportedError", "ceil_div", "chip", "from_fp32", "gelu", "in_memory_order", "round_up",
+    "split_rows", "spread_flat", "spread_rows", "to_fp32", "tunable",
+]  # fmt: skip
+
+
+def to_fp32(tile: pypto.Tensor) -> pypto.Tensor:
+    """A view's values in fp32, in the core's buffer. PyPTO would load a bare fp32 view again for each use."""
+    return tile * 1.0 if tile.dtype == pypto.DT_FP32 else pypto.cast(tile, pypto.DT_FP32)
+
+
+def from_fp32(tile: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
+    """PyPTO promises nothing for a cast to the same dtype, so none is made."""
+    return tile if dtype == pypto.DT_FP32 else pypto.cast(tile, dtype)
+
+
+def gelu(x: pypto.Tensor) -> pypto.Tensor:
+    """x * Φ(x) in fp32. PyPTO 0.2.0 has no erf, and 1 + erf would cancel in the negative tail anyway.
+
+    The tail itself is Φ(-a) = exp(-a²/2) * P(a) / Q(a). P and Q are our minimax fit on [0, 13.5], good to 4e-7
+    relative; their coefficients are all positive, so nothing cancels. Past a = 15 the exponential is 0.
+    """
+    a = pypto.minimum(pypto.abs(x), 15.0)
+    ratio = ((a * 0.398892331 + 2.80542146) * a + 8.51214188) * a + 11.7891883
+    ratio = ratio / ((((a + 7.02716842) * a + 22.4185597) * a + 35.8366905) * a + 23.5783852)
+    tail = pypto.exp(a * a * -0.5) * ratio * pypto.minimum(x, 15.0)  # the minimum keeps inf * 0 away
+    return pypto.maximum(tail, x - tail)  # x * Φ(-|x|) below zero, x - x * Φ(-x) above
+
+
+def in_memory_order(out: torch.Tensor, *inputs: torch.Tensor) -> list[torch.Tensor]:
+    """`out` and `inputs` as contiguous tensors, with the axes in `out`'s memory order. Equal layouts cost no copy."""
+    order = sorted(range(out.dim()), key=lambda axis: -out.stride(axis))
+    return [out.permute(order), *(tensor.permute(order).contiguous() for tensor in inputs)]
+
+
+def split_rows(*matrices: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    """The matrices, cut at the same rows so that no piece is past the chip's 2^31 - 1 elements. Usually one piece."""
+    width = max(matrix.shape[1] for matrix in matrices)
+    if width > chip.MAX_ELEMENTS:
+        raise UnsupportedError(
+            f"A row of {width:,} elements is past the chip's {chip.MAX_ELEMENTS:,}. Split the input."
+        )
+    rows = chip.MAX_ELEMENTS // width
+    rows = rows // 256 * 256 or rows  # keeps each piece's address aligned
+    return zip(*(matrix.split(rows) for matrix in matrices), strict=True)
