@@ -9,16 +9,21 @@ from typing import Any
 import pypto
 
 from tilebook.ascend import private
-from tilebook.emu.faults import Site, fault
+from tilebook.emu import syntax
+from tilebook.emu.faults import Site, fault, user_frame
 from tilebook.emu.scalar import Scalar
 from tilebook.emu.state import Body, current, warn
 from tilebook.emu.tile import Tile
 
 
-def call(source: Any, args: Sequence[Any], axes: Mapping[str, Scalar], captured: Mapping[str, Any]) -> None:
+def call(
+    source: Any, args: Sequence[Any], axes: Mapping[str, Scalar], captured: Mapping[str, Any]
+) -> Mapping[str, Any]:
+    """Returns the function's variables as it left them."""
+
     def resolved(value: Any) -> Any:
         if private.is_nested_function(value):
-            return lambda *inner: call(private.source_function(value), inner, axes, {})
+            return lambda *inner: _call_nested(private.source_function(value), inner, axes)
         if type(value) is pypto.SymbolicScalar:
             return axes.get(str(value), value.concrete() if value.is_concrete() else value)
         return tuple(map(resolved, value)) if type(value) is tuple else value
@@ -38,10 +43,25 @@ def call(source: Any, args: Sequence[Any], axes: Mapping[str, Scalar], captured:
     if returned is not None:
         problem = "a kernel or a frontend.function cannot return a value."
         raise fault("rebound", problem, "write it to an argument: `out[:] = ...`.", _line_of(code, "RETURN_"))
-    if frame:
-        for name, given in zip(code.co_varnames, args, strict=False):
-            if isinstance(given, Tile):
-                _check_not_rebound(code, name, given, frame.f_locals.get(name))
+    variables = frame.f_locals if frame else {}
+    for name, given in zip(code.co_varnames, args, strict=False):
+        if isinstance(given, Tile):
+            _check_not_rebound(code, name, given, variables.get(name))
+    return variables
+
+
+def _call_nested(source: Any, args: Sequence[Any], axes: Mapping[str, Scalar]) -> None:
+    """PyPTO's parser inlines the call, and lets its variables overwrite the caller's of the same name."""
+    caller = user_frame()
+    theirs, ours = call(source, args, axes, {}), caller.f_locals
+    for name in theirs.keys() & ours.keys() & syntax.place(caller.f_code.co_filename, caller.f_lineno).read_later:
+        if _identity(theirs[name]) != _identity(ours[name]):
+            problem = f"after this call, PyPTO gives the caller's `{name}` the value that it has in {source.__name__}."
+            warn("shadowed", problem, f"rename `{name}` in one of the two, or make {source.__name__} a plain function.")
+
+
+def _identity(value: Any) -> Any:
+    return value.form if isinstance(value, Tile | Scalar) else repr(value)
 
 
 def _check_not_rebound(code: types.CodeType, name: str, given: Tile, final: Any) -> None:

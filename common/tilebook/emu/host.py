@@ -15,7 +15,7 @@ from tilebook.errors import SetupError, TilebookError, UnsupportedError
 def run_kernel(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Run one call of a jit kernel on CPU tensors. A partly written output only warns: a later call may finish it."""
     written = launch(kernel, args, kwargs)
-    if any(output.boxes for output in written):
+    if any(output.boxes is not None for output in written):
         ledger = outputs.Ledger()
         ledger.add(written)
         for problem, site in ledger.gaps():

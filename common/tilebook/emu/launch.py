@@ -10,17 +10,18 @@ from typing import Any
 import torch
 
 from tilebook.ascend import private
-from tilebook.emu import arguments, bodies
+from tilebook.emu import arguments, bodies, syntax
 from tilebook.emu.faults import Site, fault
 from tilebook.emu.outputs import Written
 from tilebook.emu.redirect import emulating
 from tilebook.emu.state import Run, warn
 from tilebook.emu.tile import Tile
 
+_WRITE_FIX = "write the result with `out[:] = ...` or pypto.assemble."
+
 
 def launch(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], dry: bool = False) -> list[Written]:
     """Run the call and say what it wrote. A `dry` one leaves the caller's tensors as they were."""
-    private.require_supported_version()
     source = private.source_function(kernel)
     code = source.__code__
     site = _definition(code)
@@ -39,8 +40,8 @@ def launch(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
         bodies.call(source, [*tiles, *options.values()], axes, captured)
         written = [_finished(tile, dry) for tile in run.arguments if tile.log]
         _check_views(run)
-        _check_outputs(run, tiles, code, site)
-    run.arguments.clear()  # frees the tiles now, without waiting for the cycle collector
+        written += _unreached_outputs(run, tiles, code, site)
+        _check_arguments_use(tiles, code, site)
     return written
 
 
@@ -90,16 +91,23 @@ def _check_views(run: Run) -> None:
             warn("view-write", problem, fix, site)
 
 
-def _check_outputs(run: Run, tiles: list[Tile], code: CodeType, site: Site) -> None:
-    fix = "write the result with `out[:] = ...` or pypto.assemble, and check the bounds of the loops."
-    if not any(tile.log for tile in run.arguments):
-        problem = f"{code.co_name} wrote none of its arguments."
-        if not run.skipped_work:
-            raise fault("unwritten", problem, fix, site)
-        warn("unwritten", problem, fix, site)
+def _unreached_outputs(run: Run, tiles: list[Tile], code: CodeType, site: Site) -> list[Written]:
+    """The outputs that this call's loops and conditions passed over altogether."""
+    wrote_nothing = not any(tile.log for tile in run.arguments)
+    if wrote_nothing and not (run.had_empty_loop or run.had_condition):
+        raise fault("unwritten", f"{code.co_name} wrote none of its arguments.", _WRITE_FIX, site)
+    if not (wrote_nothing or run.had_empty_loop):
+        return []
+    missed = [tile for tile in tiles if not tile.log and tile.name in syntax.place(*site).written]
+    if wrote_nothing and not missed:  # a helper function does the writing; outputs come last by convention
+        missed = tiles[-1:]
+    return [Written(tile.name, tile.data, [], site) for tile in missed if tile.data.numel()]
+
+
+def _check_arguments_use(tiles: list[Tile], code: CodeType, site: Site) -> None:
     for tile in tiles:
         if tile.name not in _mentioned(code):
-            warn("unwritten", f"{code.co_name} never mentions its argument {tile.label}.", fix, site)
+            warn("unwritten", f"{code.co_name} never mentions its argument {tile.label}.", _WRITE_FIX, site)
     for first, second in arguments.overlapping(tiles):
         if any(a.log and (b.log or b.used) for a, b in ((first, second), (second, first))):
             problem = f"{first.label} and {second.label} share memory, but PyPTO orders its work as if they did not."

@@ -14,6 +14,7 @@ from typing import Any
 
 import pypto
 
+from tilebook.ascend import private
 from tilebook.emu import ops
 from tilebook.emu.state import Run, current
 
@@ -40,9 +41,9 @@ class _Swap:
     def __init__(self, name: str, ours: Callable[..., Any]) -> None:
         self.function = function = functools.reduce(getattr, name.split("."), pypto)
         self.code, self.defaults = function.__code__, function.__kwdefaults__
-        theirs = types.FunctionType(self.code, function.__globals__, None, function.__defaults__, function.__closure__)
-        theirs.__kwdefaults__ = self.defaults
-        theirs = ops.OUTSIDE_A_KERNEL.get(name, lambda same: same)(theirs)
+        copy = types.FunctionType(self.code, function.__globals__, None, function.__defaults__, function.__closure__)
+        copy.__kwdefaults__ = self.defaults
+        theirs = ops.OUTSIDE_A_KERNEL.get(name, lambda same: same)(copy)
         # PyPTO calls a first operand input, self, a or first; ours are matched to them by position.
         renamed = dict(zip(_positional_names(function), _positional_names(ours), strict=False))
 
@@ -73,6 +74,7 @@ def emulating(run: Run) -> Iterator[None]:
     global _running
     with _lock:
         if not _swaps:
+            private.require_supported_version()
             _swaps.extend([_Swap(name, ours) for name, ours in ops.redirected().items()])
         if not _running:
             for swap in _swaps:

@@ -50,7 +50,8 @@ class Scalar(pypto.SymbolicScalar):
             raise fault(
                 "symbolic",
                 "a Python number is needed here, but this value is known only when the kernel runs on the chip.",
-                "use a constant for a shape, with `valid_shape=` for the part in use; pypto.loop in place of range.",
+                "give a shape as constants, with `valid_shape=` for the part in use; loop with pypto.loop, not range; "
+                "bring the value into arithmetic with pypto.full.",
             )
         return self.value
 
@@ -111,7 +112,7 @@ def combine(function: Callable[[int, int], int], left: Any, right: Any) -> Any:
 
 def branch(condition: Any) -> bool:
     taken = bool(value_of(condition))
-    current.run.skipped_work = True
+    current.run.had_condition = True
     try:
         current.run.trace.record(("if", form_of(condition)), taken)
     except Diverged:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
@@ -29,6 +30,7 @@ class Loop:
 class Iteration:
     loop: Loop | None = None  # None outside every loop
     path: int | None = None  # once it has ended: which way it went through the loop's body
+    on_exit: dict[int, Callable[[], None]] = field(default_factory=dict)  # by the id of the tile that each resets
 
 
 @dataclass
@@ -53,7 +55,8 @@ class Run:
     settings: dict[str, Any] = field(default_factory=dict)
     clock: int = 0  # counts writes to memory
     barrier: int = 0  # the clock at the last submit_before_loop: the writes up to it have landed
-    skipped_work: bool = False  # a loop was empty or a branch was passed over, so this call saw only part of the kernel
+    had_empty_loop: bool = False
+    had_condition: bool = False
     arguments: list[Tile] = field(default_factory=list)
     assigned_views: dict[int, tuple[Tile, Site]] = field(default_factory=dict)  # the latest for each step
     body: Body = field(default_factory=Body)

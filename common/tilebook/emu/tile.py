@@ -66,12 +66,13 @@ class Tile(pypto.Tensor):
 
     name = ""
     format = pypto.TileOpFormat.TILEOP_ND
+    cache_policies: frozenset[Any] = frozenset()
     dynamic: Sequence[int] = ()  # the axes whose size is symbolic
     home: torch.Tensor | None = None  # for a kernel's argument: the caller's memory
     reshaped_in_place = False
     blank = False  # declared by pypto.tensor, and not written yet
     view_of: Tile | None = None
-    from_matmul = False
+    from_ragged_matmul = False  # a matmul made it, and its shape does not divide by the cube tile
     log: WriteLog | None = None
     shared = True  # another tile may hold this memory, so a write must copy it first
     last_read = -1  # a reading of Run.clock
@@ -135,10 +136,10 @@ class Tile(pypto.Tensor):
         OPERATIONS["Tensor.move"](self, other)
 
     def set_cache_policy(self, policy: Any, value: bool) -> None:
-        vars(self).setdefault("cache_policies", {})[policy] = value
+        self.cache_policies = self.cache_policies | {policy} if value else self.cache_policies - {policy}
 
     def get_cache_policy(self, policy: Any) -> bool:
-        return bool(vars(self).get("cache_policies", {}).get(policy))
+        return policy in self.cache_policies
 
 
 # PyPTO wraps each method to note its line in state that all threads share, and that an exception leaves spoilt.

@@ -162,7 +162,14 @@ def spread(tiles: Sequence[Tile], where: Callable[..., torch.Tensor]) -> Junk | 
     sources = [tile.junk for tile in tiles if tile.junk]
     if not sources:
         return None
-    return min(sources, key=lambda junk: junk.narrowable).at(where(*map(mask_of, tiles)))
+    mask = where(*map(mask_of, tiles))
+    sources.sort(key=lambda junk: junk.narrowable)
+    if sources[-1].narrowable and not sources[0].narrowable:
+        # If the compiler narrows the result, it drops whatever other junk lies in the same border.
+        border = where(*(mask_of(tile) & bool(tile.junk and tile.junk.narrowable) for tile in tiles))
+        if torch.equal(border, mask):
+            return sources[-1].at(mask)
+    return sources[0].at(mask)
 
 
 def fitted(tile: Tile, valid: Sequence[int], cause: str, fix: str, narrowable: bool = False) -> Tile:

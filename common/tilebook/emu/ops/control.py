@@ -26,7 +26,7 @@ def loop(*bounds: Any, submit_before_loop: bool = False, **for_the_compiler: Any
     watch = LoopWatch(user_frame())
     outer, settings = run.iteration, run.settings
     record = Loop(len(values), len(run.loops), run.clock, run.clock)
-    run.skipped_work |= not values
+    run.had_empty_loop |= not values
     run.loops.append(record)
     try:
         step = run.trace.record(("loop", *map(form_of, bounds)))
@@ -37,11 +37,12 @@ def loop(*bounds: Any, submit_before_loop: bool = False, **for_the_compiler: Any
             if submit_before_loop:
                 run.barrier = run.clock
             yield Index(value, hash(("index", step.number)), values)
+            while run.iteration.on_exit:
+                run.iteration.on_exit.popitem()[1]()
             run.iteration.path = run.trace.record("end").number
-            if value == values[0]:
-                after_first_iteration = watch.values()
-        if len(values) > 1:
-            watch.require_unchanged(after_first_iteration)
+            if value != values[-1]:
+                watch.next_iteration()
+        watch.finish()
         run.trace.position = after
     except Diverged:
         raise divergence("the loop") from None

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pypto
@@ -19,10 +19,11 @@ _UNARY: dict[str, Formula] = {
     name: getattr(torch, name)
     for names in (
         "abs neg sign signbit relu ceil floor trunc isfinite logical_not bitwise_not",
-        "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal",
+        "exp exp2 expm1 log log2 log10 log1p sqrt reciprocal",
     )
     for name in names.split()
 }
+_UNARY["rsqrt"] = lambda x: x.float().rsqrt()  # the chip works in fp32
 _UNARY["cbrt"] = lambda x: x.float().abs().pow(1 / 3).copysign(x)
 
 _BINARY: dict[str, Formula] = {
@@ -48,6 +49,7 @@ _WIDER_FIX = (
 def pointwise(formula: Formula, *operands: Any, junk_formula: Formula | None = None) -> Tile:
     """Apply `formula` to tiles and 0-d torch tensors, after bringing the tiles to one valid shape."""
     tiles = [operand for operand in operands if isinstance(operand, Tile)]
+    _check_static(tiles[0])
     static, valid = tiles[0].static, tiles[0].data.shape
     if any(tile.static != static or tile.data.shape != valid for tile in tiles[1:]):
         static, tiles = _broadcast(tiles)
@@ -68,11 +70,25 @@ def _broadcast(tiles: list[Tile]) -> tuple[tuple[int, ...], list[Tile]]:
             raise misuse(f"the shapes {' and '.join(str(list(tile.static)) for tile in tiles)} do not broadcast.")
         static.append(size)
         valid.append(tiles[sizes.index(size)].data.shape[axis])  # the first operand that spans the axis decides
+    for tile in tiles:
+        require_one_axis(tile, static)
     if current.run.settings.get("operation_options", {}).get("combine_axis"):
         _check_combined_axis(tiles)
     wanted = [[v if n == size else 1 for n, size, v in zip(t.static, static, valid, strict=True)] for t in tiles]
     cause = "the first operand decides the valid shape, so this takes"
     return tuple(static), [fitted(t, shape, cause, _WIDER_FIX, True) for t, shape in zip(tiles, wanted, strict=True)]
+
+
+def require_one_axis(tile: Tile, shape: Sequence[int]) -> None:
+    if sum(n != size for n, size in zip(tile.static, shape, strict=True)) > 1:
+        problem = f"PyPTO broadcasts along one axis only, so not from {list(tile.static)} to {list(shape)}."
+        raise misuse(problem, "widen the smaller operand along one axis first, with pypto.expand_clone.")
+
+
+def _check_static(tile: Tile) -> None:
+    if tile.dynamic:
+        problem = f"{tile.label} has a dynamic axis, and PyPTO's compiler refuses arithmetic on all of such a tensor."
+        warn("dynamic-operand", problem, "loop over views of a constant shape.")
 
 
 def _with_rank(tile: Tile, rank: int) -> Tile:
@@ -111,6 +127,7 @@ def _in_dtype(result: Tile, dtype: torch.dtype) -> Tile:
 
 
 def _unary(name: str, formula: Formula, x: Tile) -> Tile:
+    _check_static(x)
     if name == "reciprocal" and x.data.dtype == torch.float32:
         problem = "the chip's reciprocal, which `number / tensor` also uses, misses 1e-4 in fp32."
         warn("reciprocal", problem, "divide two tensors: `pypto.full(...) / x`, or `y / x`.")
@@ -199,15 +216,16 @@ def where(condition: Tile, if_true: Any, if_false: Any) -> Tile:
         warn("where-scalar", problem, "pass `pypto.Element(x.dtype, number)`.")
     picked: list[torch.Tensor] = []
 
-    def formula(test: torch.Tensor, *values: torch.Tensor) -> torch.Tensor:
+    def formula(test: torch.Tensor, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
         if test.dtype == torch.uint8:
             raise refusal("pypto.where on packed bits")
         picked.append(test)
-        return torch.where(test, *values)
+        return torch.where(test, first, second)
 
     def junk_formula(test: torch.Tensor, *masks: torch.Tensor) -> torch.Tensor:
         """Junk in the choice that is not taken does no harm: masking with where is a way to mend padding."""
         remaining = iter(masks)
-        return test | torch.where(picked[0], *(next(remaining) if isinstance(c, Tile) else False for c in choices))
+        first, second = (next(remaining) if isinstance(choice, Tile) else False for choice in choices)
+        return test | torch.where(picked[0], first, second)
 
     return pointwise(formula, condition, *(_as_operand(c, dtype) for c in choices), junk_formula=junk_formula)

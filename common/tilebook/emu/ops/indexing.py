@@ -42,7 +42,8 @@ def gather(x: Tile, dim: int, index: Tile) -> Tile:
 @operation("index_select")
 def index_select(x: Tile, dim: int, index: Tile) -> Tile:
     dim = range(x.dim)[dim]
-    at, x = (*[slice(None)] * dim, _indices(index, x.static[dim])), _whole_along(x, dim)
+    at: Any = (*[slice(None)] * dim, _indices(index, x.static[dim]))
+    x = _whole_along(x, dim)
     back = (..., *[None] * (x.dim - dim - 1))
     static = x.static[:dim] + index.static + x.static[dim + 1 :]
     return Tile(x.data[at], static, spread([x, index], lambda a, b: a[at] | b[back]))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tilebook.emu.ops.base import constants, fitted, mask_of, misuse, operation, read, spread
+from tilebook.emu.ops.elementwise import require_one_axis
 from tilebook.emu.ops.memory import valid_extent
 from tilebook.emu.scalar import Scalar, value_of
 from tilebook.emu.state import current, warn
@@ -59,6 +60,7 @@ def expand_clone(x: Tile, shape: Sequence[int], *, valid_shape: Any = None) -> T
     shape = constants(shape)
     if len(shape) != x.dim or any(n not in (1, size) for n, size in zip(x.static, shape, strict=True)):
         raise misuse(f"a tensor of shape {list(x.static)} cannot be expanded to {shape}.")
+    require_one_axis(x, shape)
     valid = valid_extent(valid_shape, shape)
     needed = [v if n == size else 1 for n, size, v in zip(x.static, shape, valid, strict=True)]
     x = fitted(x, needed, "expand_clone takes", "pass it `valid_shape=`.", narrowable=True)

@@ -9,14 +9,14 @@ from tilebook.ascend import chip
 from tilebook.emu.ops.base import fitted, misuse, operation, spread
 from tilebook.emu.ops.elementwise import pointwise
 from tilebook.emu.ops.refused import refusal
-from tilebook.emu.state import warn
+from tilebook.emu.state import current, warn
 from tilebook.emu.tile import Tile, torch_dtype
 
 _RESULTS = {
     torch.float32: (torch.float32,),
     torch.float16: (torch.float16, torch.float32),
     torch.bfloat16: (torch.bfloat16, torch.float32),
-    torch.int8: (torch.int32, torch.float16),
+    torch.int8: (torch.int32, torch.float16, torch.bfloat16),
 }
 
 
@@ -49,7 +49,9 @@ def matmul(
     result = Tile(data, static, junk)
     if extend_params:
         result = _finished(result, **extend_params)
-    result.data, result.from_matmul = result.data.to(dtype), True
+    result.data = result.data.to(dtype)
+    if cube := current.run.settings.get("cube_tile_shapes"):
+        result.from_ragged_matmul = bool(static[-2] % cube[0][0] or static[-1] % cube[2][0])
     return result
 
 
@@ -96,8 +98,12 @@ def _check_limits(a: Tile, b: Tile) -> None:
         if stored > chip.MATMUL_LAST_AXIS and operand.format == pypto.TileOpFormat.TILEOP_ND:
             problem = f"an operand's last axis in memory is {stored:,}, past the limit of {chip.MATMUL_LAST_AXIS:,}."
             warn("matmul-axis", problem, "store it transposed, or split it on the host.")
-        if operand.from_matmul and operand.data.shape != operand.static:
+        if operand.from_ragged_matmul:
             problem = (
-                "a partial tile goes straight from one matmul to another, which has given wrong values on the chip."
+                "a partial tile goes straight from one matmul to another, which PyPTO mends only for symbolic tails."
             )
-            warn("matmul-chain", problem, "put a vector operation, such as a cast, between the two.")
+            warn(
+                "matmul-chain",
+                problem,
+                "choose cube tiles that divide the first result, or put a vector operation between them.",
+            )

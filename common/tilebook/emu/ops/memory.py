@@ -1,11 +1,12 @@
 """Views, assembles and moves: where values leave and enter memory, and so where most faults show."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from tilebook.emu.faults import fault, here
+from tilebook.emu.faults import Site, fault, here
 from tilebook.emu.ops.base import constants, fitted, mask_of, misuse, operation, read, rounded
 from tilebook.emu.scalar import Scalar, value_of
 from tilebook.emu.state import current, warn
@@ -81,6 +82,9 @@ def move(target: Tile, value: Tile) -> None:
     read(value)
     if target.home is None:
         _note_if_view(target)
+        if target.born is not current.run.iteration:
+            reset = functools.partial(_reset_valid_shape, target, target.static, target.data.shape, here())
+            current.run.iteration.on_exit.setdefault(id(target), reset)
         target.data, target.static, target.junk, target.dynamic = value.data, value.static, value.junk, value.dynamic
         target.blank, target.used, target.shared, target.log = False, False, True, None
         return
@@ -89,6 +93,18 @@ def move(target: Tile, value: Tile) -> None:
     if value.static[1:] != target.static[1:] or value.dim != target.dim:
         value = _laid_out_like(target, value)
     store(target, value, [0] * target.dim, whole=True)
+
+
+def _reset_valid_shape(tile: Tile, static: Sequence[int], valid: Sequence[int], moved_at: Site) -> None:
+    """Outside the loop body that assigned to it, a tensor has the valid shape that it had before that loop."""
+    if tile.static == static and tile.data.shape != valid:
+        cause = "a valid shape does not outlive the loop body that assigns it, so later reads take"
+        fix = "read it through `pypto.view(tensor, shape, [0, 0], valid_shape=...)`."
+        reset = fitted(tile, valid, cause, fix)
+        tile.data, tile.junk = (
+            reset.data,
+            reset.junk if tile.junk else reset.junk and reset.junk._replace(site=moved_at),
+        )
 
 
 def _laid_out_like(target: Tile, value: Tile) -> Tile:

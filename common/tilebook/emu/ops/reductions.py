@@ -58,7 +58,6 @@ def variance(x: Tile, dim: Any = None, correction: float = 1, keepdim: bool = Fa
     axes = [dim] if isinstance(dim, int) else list(dim or range(x.dim))
     values = x.data.float()
     squares = (values - values.mean(axes, keepdim=True)).square().sum(axes, keepdim)
-    # PyPTO divides by the declared size, whatever the valid one.
     count = math.prod(x.static[axis] for axis in axes)
     if any(x.data.shape[axis] != x.static[axis] for axis in axes):
         problem = f"pypto.var needs whole axes, but only {list(x.data.shape)} of {list(x.static)} is valid."
@@ -105,4 +104,5 @@ def sort32(x: Tile, index: int | None = None) -> Tile:
 
 @operation("mrgsort")
 def mrgsort(x: Tile, mergesize: int) -> Tile:
-    return _sort_runs(x, x.data[..., ::2], x.data[..., 1::2], 4 * mergesize, x.static[-1])
+    """Merges runs of `mergesize` pairs until one is left."""
+    return _sort_runs(x, x.data[..., ::2], x.data[..., 1::2], x.static[-1], x.static[-1])

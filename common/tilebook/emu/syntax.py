@@ -1,0 +1,126 @@
+"""What the source says about a kernel's variables. Only ever used to explain or to narrow what a run has shown."""
+
+import ast
+import functools
+import linecache
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+# These change how a tensor is seen, not what it adds up to, so `w = pypto.cast(w, ...)` carries nothing.
+_RESTATING = {"cast", "reshape", "view", "unsqueeze", "transpose", "expand_clone", "clone"}
+
+
+class Use(NamedTuple):
+    name: str
+    changes: bool
+    line: int
+
+
+def _uses(node: ast.AST) -> Iterator[Use]:
+    """Each mention of a variable, in the order that Python reaches it. What is only printed does not count."""
+    match node:
+        case ast.Name(id=name, ctx=context):
+            yield Use(name, isinstance(context, ast.Store), node.lineno)
+        case ast.Call(func=ast.Name(id="print")):
+            return
+        case ast.Assign(targets=targets, value=value):
+            for part in (value, *targets):
+                yield from _uses(part)
+        case ast.AugAssign(target=ast.Name(id=name) | ast.Attribute(value=ast.Name(id=name)), value=value):
+            yield from [Use(name, False, node.lineno), *_uses(value), Use(name, True, node.lineno)]
+        case ast.Call(func=ast.Attribute(value=ast.Name(id=name), attr="append" | "extend" | "insert" | "pop")):
+            yield from [Use(name, False, node.lineno), Use(name, True, node.lineno)]
+        case _:
+            for child in ast.iter_child_nodes(node):
+                yield from _uses(child)
+
+
+def _restates(value: ast.expr, name: str) -> bool:
+    match value:
+        case ast.Name(id=found):
+            return found == name
+        case ast.Subscript(value=inner):
+            return _restates(inner, name)
+        case ast.Call(func=ast.Attribute(value=receiver, attr=function), args=args) if function in _RESTATING:
+            return any(_restates(inner, name) for inner in (receiver, *args[:1]))
+    return False
+
+
+class Place:
+    """One line of a file, and the statements around it."""
+
+    def __init__(self, nodes: list[Any], line: int) -> None:
+        self.line = line
+        around = [
+            node for node in nodes if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)
+        ]
+        self.statement = around[-1] if around else None
+        self.function = next((node for node in reversed(around) if isinstance(node, ast.FunctionDef)), None)
+        self.loops = [node for node in reversed(around) if isinstance(node, ast.For)]  # innermost first
+
+    @functools.cached_property
+    def read_later(self) -> set[str]:
+        """The variables whose next mention after this statement is a read."""
+        first: dict[str, bool] = {}
+        if self.function and self.statement:
+            for use in _uses(self.function):
+                if use.line > (self.statement.end_lineno or 0):
+                    first.setdefault(use.name, use.changes)
+        return {name for name, changes in first.items() if not changes}
+
+    @functools.cached_property
+    def carried(self) -> dict[str, int]:
+        """What the loops around this line change after reading it, and where. Those that the line reads come first."""
+        found: dict[str, int] = {}
+        for loop in self.loops:
+            uses = [*_uses(loop.target), *(use for statement in loop.body for use in _uses(statement))]
+            set_first = {use.name: use.changes for use in reversed(uses)}
+            for name, changes, line in uses:
+                if changes and (not set_first[name] or (line == self.line and Use(name, False, line) in uses)):
+                    found.setdefault(name, line)
+        read_here = {use.name for use in _uses(self.statement)} if self.statement else set()
+        return dict(sorted(found.items(), key=lambda item: item[0] not in read_here))
+
+    @functools.cached_property
+    def restated(self) -> dict[str, int]:
+        """The variables that this loop only gives a new layout or dtype, as in `w = pypto.cast(w, ...)`."""
+        found = {}
+        for node in self.loops[0].body if self.loops else ():
+            match node:
+                case ast.Assign(targets=[ast.Name(id=name)], value=value) if _restates(value, name):
+                    if self.carried.get(name) == node.lineno:
+                        found[name] = node.lineno
+        return found
+
+    @functools.cached_property
+    def written(self) -> set[str]:
+        """The tensors that this function names as the target of a write."""
+        found = set()
+        for node in ast.walk(self.function) if self.function else ():
+            match node:
+                case (
+                    ast.Subscript(value=ast.Name(id=name), ctx=ast.Store())
+                    | ast.Call(
+                        func=ast.Attribute(value=ast.Name(id="pypto"), attr="assemble"), args=[*_, ast.Name(id=name)]
+                    )
+                    | ast.Call(func=ast.Attribute(value=ast.Name(id=name), attr="assemble" | "move"))
+                ):
+                    found.add(name)
+        return found
+
+
+def place(file: str, line: int) -> Place:
+    return _place("".join(linecache.getlines(file)), line)
+
+
+@functools.lru_cache(maxsize=256)
+def _place(source: str, line: int) -> Place:
+    return Place(_nodes(source), line)
+
+
+@functools.lru_cache(maxsize=16)
+def _nodes(source: str) -> list[ast.AST]:
+    try:
+        return list(ast.walk(ast.parse(source)))  # outer nodes first
+    except SyntaxError:  # the file has changed since it was imported
+        return []
