@@ -1,13 +1,14 @@
 """The one path of every call: check and infer (cached), allocate, pick the kernel, launch, record."""
 
+import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from tilebook.core import catalog
+from tilebook.core import catalog, record
 from tilebook.core.contract import Arguments, Operator, as_tuple
 from tilebook.errors import UnsupportedError
 
@@ -15,6 +16,7 @@ Launch = Callable[..., None]
 
 MODE_OF_DEVICE = {"npu": "npu", "cuda": "cuda", "cpu": "emu"}
 _CACHED_SIGNATURES = 4096
+_CACHED_FLOATS = 16  # for each signature
 
 # The operator whose PyPTO launch is under way; stored tilings are filed under it.
 running: contextvars.ContextVar[Operator | None] = contextvars.ContextVar("running_operator", default=None)
@@ -40,29 +42,62 @@ class Layout(NamedTuple):
         )
 
 
-_layouts: dict[tuple[Any, ...], tuple[Layout, ...]] = {}
+# For each signature, the outputs for each set of float values that the spec has accepted. A float may be new on
+# every call, as linspace's ends are, so those are kept apart, where they push out no other signature.
+_layouts: dict[tuple[Any, ...], dict[tuple[float, ...], tuple[Layout, ...]]] = {}
 
 
-def signature(arguments: Arguments) -> tuple[Any, ...]:
-    """Everything about the arguments that a spec's checks may depend on. The type keeps 4 apart from 4.0."""
-    return tuple(
-        [(a.shape, a.stride(), a.dtype, a.device) if isinstance(a, torch.Tensor) else (type(a), a) for a in arguments]
-    )
+def signature(operator: Operator, arguments: Arguments) -> tuple[tuple[Any, ...], tuple[float, ...]]:
+    """Everything that the spec's answer may depend on, and the floats apart. The type keeps 1 apart from True."""
+    key: list[Any] = [operator, torch.get_default_dtype()]
+    floats = []
+    for value in arguments:
+        if value is None:
+            key.append(None)
+        elif isinstance(value, torch.Tensor):
+            key.append((value.shape, value.stride(), value.dtype, value.device))
+        elif type(value) is float:
+            key.append(float)
+            floats.append(value)
+        else:
+            key.append((type(value), value))
+    if "device" in operator.parameters:
+        key.append(_device_meant(arguments[operator.parameters.index("device")]))
+    return tuple(key), tuple(floats)
+
+
+def _device_meant(device: Any) -> Any:
+    """What a `device` argument leaves to PyTorch's settings: None is the default device, "cuda" the current one."""
+    if device is None:
+        return torch.empty(0).device
+    current_device = _current_device_query(device)
+    return current_device and current_device()
+
+
+@functools.cache
+def _current_device_query(name: Any) -> Callable[[], int] | None:
+    device = torch.device(name)
+    if device.index is None and device.type not in ("cpu", "meta"):
+        return lambda: getattr(torch, device.type).current_device()
+    return None
 
 
 def allocate(operator: Operator, arguments: Arguments) -> Sequence[torch.Tensor]:
     """Check the arguments and return empty outputs. The spec is asked once for each signature."""
     try:
-        key = (operator, signature(arguments))
-        layouts = _layouts.get(key)
+        key, floats = signature(operator, arguments)
+        accepted = _layouts.get(key)
     except (TypeError, RuntimeError):  # a list or a sparse tensor, say: the spec accepts it or says why not
-        return as_tuple(operator.infer(**operator.named(arguments)))
-    if layouts is not None:
+        key = None
+    if key is not None and accepted and (layouts := accepted.get(floats)):
         return [layout.allocate() for layout in layouts]
     outputs = as_tuple(operator.infer(**operator.named(arguments)))
-    if len(_layouts) >= _CACHED_SIGNATURES:
-        _layouts.clear()
-    _layouts[key] = tuple(Layout.of(output) for output in outputs)
+    if key is not None:
+        if len(_layouts) >= _CACHED_SIGNATURES:
+            _layouts.clear()
+        if accepted is None or len(accepted) >= _CACHED_FLOATS:
+            accepted = _layouts[key] = {}
+        accepted[floats] = tuple([Layout.of(output) for output in outputs])
     return outputs
 
 
@@ -94,18 +129,34 @@ def launch(
     kernel: Launch | None = None,
 ) -> None:
     """Fill `outputs` on the current stream. `mode` follows the device unless given; `kernel` replaces the sample's."""
-    device = outputs[0].device
-    mode = mode or MODE_OF_DEVICE.get(device.type)
+    first = outputs[0]
     if mode is None:
-        if device.type == "meta":
+        mode = "cuda" if first.is_cuda else MODE_OF_DEVICE.get(first.device.type)  # .type is slow
+    if mode is None:
+        if first.is_meta:
             return
-        raise UnsupportedError(f"{operator.name} has no kernel for {device}. Use an NPU, CUDA or CPU tensor.")
-    if any(output.numel() for output in outputs):
+        raise UnsupportedError(f"{operator.name} has no kernel for {first.device}. Use an NPU, CUDA or CPU tensor.")
+    has_work = first.numel() or any(output.numel() for output in outputs)
+    if record.trackers or record.profiling():
+        with record.recording(operator.name, outputs):
+            if has_work:
+                _backend(mode)(operator, kernel, outputs, arguments)
+    elif has_work:
         _backend(mode)(operator, kernel, outputs, arguments)
 
 
-def call(operator: Operator, arguments: Arguments, mode: str | None = None) -> Any:
-    """Run an operator on `arguments` (see Operator.bind) and return its output, or a tuple of several."""
+def call(
+    operator: Operator, arguments: Arguments, mode: str | None = None, kernel_map: Mapping[str, Launch] | None = None
+) -> Any:
+    """Run an operator on `arguments` (see Operator.bind) and return its output, or a tuple of several.
+
+    `kernel_map` replaces the sample's kernel on the device types that it names.
+    """
     outputs = allocate(operator, arguments)
-    launch(operator, outputs, arguments, mode)
+    launch(operator, outputs, arguments, mode, kernel_map.get(outputs[0].device.type) if kernel_map else None)
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def without_autocast() -> contextlib.AbstractContextManager[Any]:
+    """Kernels and gradients choose their own precision: autocast would round the PyTorch matmuls inside them."""
+    return torch._C._DisableAutocast() if torch._C._is_any_autocast_enabled() else contextlib.nullcontext()

@@ -1,0 +1,95 @@
+"""The function that users call. It takes the dispatcher only when some part of PyTorch has to see the call."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from tilebook.core.call import Launch, call
+from tilebook.core.contract import Arguments, Operator
+from tilebook.errors import TilebookError, UnsupportedError
+from tilebook.pytorch import library
+from tilebook.pytorch.binding import binder
+
+_PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
+_PLAIN_VALUES = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout})
+
+# PyTorch has no public way to ask these, and each costs a look-up less when it is bound here.
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_mode = torch._C._is_torch_function_mode_enabled
+_functorch = torch._C._are_functorch_transforms_active
+_jit_tracing = torch._C._is_tracing
+_autocast = torch._C._is_any_autocast_enabled
+
+
+def needs_dispatcher(arguments: Iterable[Any]) -> bool:
+    """Whether autograd, a tracer, a mode, a transform or a tensor subclass has a stake in this call."""
+    if _dispatch_modes() or _function_mode() or _functorch() or _jit_tracing() or _autocast():
+        return True
+    for value in arguments:
+        kind = type(value)
+        if kind in _PLAIN_TENSORS:
+            # A negative view holds its values with the wrong sign, which the dispatcher resolves.
+            if (value.requires_grad and torch.is_grad_enabled()) or value.is_neg():
+                return True
+        elif kind not in _PLAIN_VALUES and isinstance(value, Tensor | torch.SymInt | torch.SymFloat | torch.fx.Proxy):
+            return True
+    return forward_ad._current_level >= 0
+
+
+def make_function(operator: Operator, name: str, kernel_map: Mapping[str, Launch] | None = None) -> Callable[..., Any]:
+    """Register torch.ops.tilebook.<name> and return a function for it, with the signature of the spec's `infer`."""
+    op = library.register(operator, name, kernel_map)
+    bind = binder(operator, keyword_only=True)
+    is_factory = library.is_factory(operator)
+    device_at = operator.parameters.index("device") if is_factory and "device" in operator.parameters else None
+
+    def dispatch(arguments: Arguments) -> Any:
+        if device_at is not None:
+            arguments = _with_device(arguments, device_at)
+        if is_dynamo_compiling():
+            return op(*arguments)
+        if forward_ad._current_level >= 0 and not is_factory:
+            _refuse_tangents(operator, arguments)
+        try:
+            return op(*arguments)
+        except (RuntimeError, TypeError) as error:
+            if isinstance(error, TilebookError):
+                raise
+            refusal = error
+        operator.infer(**operator.named(arguments))  # if an argument is at fault, the spec says so more clearly
+        raise refusal
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        arguments = bind(args, kwargs)
+        if is_dynamo_compiling() or needs_dispatcher(arguments):
+            return dispatch(arguments)
+        return call(operator, arguments, None, kernel_map)
+
+    # torch.compile counts recompilations for each code object, so operators must not share one.
+    function.__code__ = function.__code__.replace(co_name=name)
+    function.__name__, function.__qualname__, function.__module__ = name, name, "tilebook.ops"
+    function.__doc__ = operator.infer.__doc__ or inspect.getdoc(inspect.getmodule(operator.infer))
+    vars(function).update(__signature__=operator.signature, operator=operator, op=op)
+    return function
+
+
+def _with_device(arguments: Arguments, place: int) -> Arguments:
+    """Name a factory's device. The default one is a function mode, which is switched off inside an op."""
+    device = arguments[place]
+    if device is None:
+        if any(isinstance(value, Tensor) and value.device.type != "cpu" for value in arguments):
+            return arguments
+        device = torch.empty(0).device
+    return (*arguments[:place], torch.device(device), *arguments[place + 1 :])
+
+
+def _refuse_tangents(operator: Operator, arguments: Arguments) -> None:
+    """torch.library would drop a tangent without a word."""
+    for name, value in operator.named(arguments).items():
+        if isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None:
+            raise UnsupportedError(f"{name}: {operator.name} has no forward-mode gradient. Use reverse mode.")
