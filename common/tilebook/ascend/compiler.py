@@ -62,7 +62,7 @@ def compiled(call: KernelCall, memory: int | None = None, **stages: bool) -> Ite
             with torch.no_grad():
                 private.compile_on_host(call.kernel, call.args, call.kwargs, **stages)
         except Exception as error:
-            return diagnosis.Failure.of(error)
+            return diagnosis.Failure.of(error, call.code)
         return None
 
     with Worker(job, memory=memory) as worker:

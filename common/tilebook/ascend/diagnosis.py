@@ -2,16 +2,15 @@
 
 import inspect
 import re
-import sysconfig
 import traceback
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
 
 from tilebook.errors import TilebookError
 
+_NOT_THE_USERS = ("pypto.", "tilebook.", "contextlib.")
 _HINTS = {
     r"exceeds MEM_UB|[Ss]pill": "Make the vector tile smaller: the buffer holds all its live fp32 temporaries too.",
     r"exceeds MEM_L": "Make the cube tiles smaller.",
@@ -28,21 +27,22 @@ class Failure(NamedTuple):
     line: str | None = None  # as file:line
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
+    def of(cls, error: BaseException, code: CodeType) -> "Failure":
         """PyPTO raises again at each level while it unwinds. The first exception is the one that tells."""
         while earlier := error.__cause__ or error.__context__:
             error = earlier
-        text = str(error) if isinstance(error, RuntimeError) else f"{type(error).__name__}: {error}"
+        node = getattr(error, "node", None)  # the parser's own errors carry the syntax that it refused
+        text = str(error) if isinstance(error, RuntimeError) or node else f"{type(error).__name__}: {error}"
         if interpreted := re.search(r"filename: (.+)\nlineno: (\d+)\n(?s:.*)> = .*\n(.+)", text):
             return cls(tidy(interpreted[3]), f"{interpreted[1]}:{interpreted[2]}")
-        ours = Path(__file__).parent
-        frames = [
-            frame
-            for frame in traceback.extract_tb(error.__traceback__)
-            if "/pypto/" not in frame.filename.rpartition("-packages")[2] or "-packages" not in frame.filename
-            if Path(frame.filename).parent not in (ours, Path(sysconfig.get_path("stdlib")))
+        lines = [
+            f"{frame.f_code.co_filename}:{line}"
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if not str(frame.f_globals.get("__name__", "") + ".").startswith(_NOT_THE_USERS)
         ]
-        return cls(tidy(text), f"{frames[-1].filename}:{frames[-1].lineno}" if frames else None)
+        if not lines and getattr(node, "lineno", None):
+            lines = [f"{code.co_filename}:{getattr(node, 'lineno', None)}"]
+        return cls(tidy(text), lines[-1] if lines else None)
 
 
 def tidy(text: str) -> str:
