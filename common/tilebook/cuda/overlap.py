@@ -1,0 +1,33 @@
+"""Lets a kernel start while the one before it finishes (programmatic dependent launch, Hopper and later).
+
+A kernel launched with `launch_pdl=True` may run early. Until it has called wait_for_previous_kernel it must write
+nothing, and read nothing that the kernels just before it write.
+"""
+
+import torch
+
+from tilebook.cuda.launch import gpu
+from tilebook.cuda.toolchain import INTERPRETED, tl, triton
+
+
+def can_overlap(device: torch.device) -> bool:
+    return gpu(device).capability >= (9, 0)
+
+
+@triton.jit
+def let_next_kernel_start(ENABLED: tl.constexpr) -> None:
+    if ENABLED and not INTERPRETED:
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def wait_for_previous_kernel(ENABLED: tl.constexpr) -> None:
+    if ENABLED and not INTERPRETED:
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Ask for the cache lines at `pointers` to be brought into L2, without waiting for them."""
+    if not INTERPRETED:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)

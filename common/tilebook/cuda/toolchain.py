@@ -1,0 +1,30 @@
+"""The one place that imports Triton, so that its absence is explained and its interpreter is mended before use."""
+
+import sys
+
+from tilebook.errors import SetupError
+
+try:
+    import triton
+    import triton.language as tl
+    from triton.tools.tensor_descriptor import TensorDescriptor
+except ImportError as error:
+    _problem = f"The CUDA kernels need Triton, which did not load ({error}). Install it: pip install 'triton>=3.6'"
+    if str(getattr(sys.modules["__main__"], "__file__", "")).endswith("_cuda.py"):
+        # A sample run as a script fails on its imports, before it reaches the harness that would print this.
+        print(_problem, file=sys.stderr)
+        raise SystemExit(SetupError.exit_status) from None
+    raise SetupError(_problem) from None
+
+__all__ = ["INTERPRETED", "TensorDescriptor", "tl", "triton"]
+
+if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
+    raise SetupError(f"The CUDA kernels need Triton 3.6 or later, not {triton.__version__}: pip install 'triton>=3.6'")
+
+# TRITON_INTERPRET=1 runs kernels on the CPU, with NumPy. It is a constexpr so that kernels can read it too.
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+
+if INTERPRETED:
+    from tilebook.cuda import interpreter
+
+    interpreter.mend()

@@ -1,0 +1,78 @@
+"""The same tests run on a GPU where there is one, and under Triton's interpreter where there is not."""
+
+import os
+
+import pytest
+import torch
+
+from tilebook.check.verify import verify
+from tilebook.core import call, catalog
+
+# Triton reads this when it is imported.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+ACTIVATIONS = ("silu", "gelu", "swiglu", "geglu")
+
+
+class Kernels:
+    """The shipped operators in cuda mode."""
+
+    def __init__(self, device):
+        self.device = device
+
+    def operator(self, name):
+        return catalog.shipped("activation" if name in ACTIVATIONS else name, name)
+
+    def module(self, sample):
+        return catalog.import_file(catalog.kernel_file(catalog.shipped_folder() / sample, cuda=True))
+
+    def randn(self, *shape, dtype=torch.float32, scale=3.0):
+        return (scale * torch.randn(shape, device=self.device)).to(dtype)
+
+    def run(self, name, *args, **kwargs):
+        operator = self.operator(name)
+        return call.call(operator, operator.bind(*args, **kwargs), "cuda")
+
+    def check(self, name, *args, **kwargs):
+        operator = self.operator(name)
+        assert verify(operator, operator.bind(*args, **kwargs), "cuda").problem is None
+
+
+@pytest.fixture(scope="session")
+def cuda():
+    pytest.importorskip("triton", reason="the CUDA kernels need Triton")
+    from tilebook.cuda import backend
+
+    return Kernels(backend.device())
+
+
+@pytest.fixture
+def gpu(cuda):
+    if cuda.device.type != "cuda":
+        pytest.skip("needs a GPU")
+    yield cuda
+    torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def launches(cuda, monkeypatch):
+    """Each launch from now on, as (kernel name, positional arguments, keyword arguments)."""
+    from tilebook.cuda.launch import direct
+
+    seen, start = [], direct.__getitem__
+
+    def watched(kernel, grid):
+        def run(*args, **kwargs):
+            seen.append((kernel.function.__name__, args, kwargs))
+            start(kernel, grid)(*args, **kwargs)
+
+        return run
+
+    monkeypatch.setattr(direct, "__getitem__", watched)
+    return seen

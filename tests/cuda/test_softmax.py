@@ -1,0 +1,87 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tilebook.core.dtypes import FLOATS
+
+
+def passes(launches):
+    return {keywords.get("PASS", "resident") for _, _, keywords in launches}
+
+
+@pytest.fixture
+def small_gpu(cuda, monkeypatch):
+    """Three multiprocessors: three rows then fill the GPU and are streamed whole, and fewer are split."""
+    module = cuda.module("softmax")
+    small = module.gpu(cuda.device)._replace(multiprocessors=3)
+    monkeypatch.setattr(module, "gpu", lambda device: small)
+    module.plan.cache_clear()
+    yield
+    module.plan.cache_clear()
+
+
+@pytest.mark.parametrize("width", [17, 23, 24, 31, 129, 781, 1024, 1031, 8199])
+def test_resident_rows_at_every_alignment(cuda, launches, width):
+    cuda.check("softmax", cuda.randn(9 if width < 8000 else 2, width, dtype=torch.bfloat16))
+    assert passes(launches) == {"resident"}
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim", "dtype"),
+    [
+        ((3, 9001), 1, torch.float16),
+        ((3, 32768), 1, torch.bfloat16),
+        ((3, 50257), 1, torch.bfloat16),
+        ((3, 40001), 1, torch.float32),
+        ((3, 1100, 9), 1, torch.float32),
+    ],
+)
+@pytest.mark.usefixtures("small_gpu")
+def test_rows_streamed_whole(cuda, launches, shape, dim, dtype):
+    cuda.check("softmax", cuda.randn(*shape, dtype=dtype), dim)
+    assert passes(launches) == {"both"}
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim", "dtype"),
+    [((2, 50257), 1, torch.bfloat16), ((1, 40000), 1, torch.float32), ((2500, 19), 0, torch.float16)],
+)
+@pytest.mark.usefixtures("small_gpu")
+def test_split_rows(cuda, launches, shape, dim, dtype):
+    cuda.check("softmax", cuda.randn(*shape, dtype=dtype), dim)
+    assert passes(launches) == {"sum", "write"}
+
+
+@pytest.mark.parametrize(("width", "expected"), [(41, {"resident"}), (8301, {"both"}), (16401, {"sum", "write"})])
+def test_special_values_in_body_and_fringe(cuda, launches, width, expected):
+    x = cuda.randn(6, width)
+    x[0] = -math.inf
+    x[1, 1:] = -math.inf
+    x[2, -1] = math.nan
+    x[3, width // 2] = math.inf
+    x[4] = torch.finfo(x.dtype).min
+    x[5, 0] = 1000
+    cuda.check("softmax", x)
+    assert passes(launches) == expected
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_an_inner_dim_takes_no_copy(cuda, launches, dim):
+    x = cuda.randn(5, 37, 3, 6)
+    cuda.check("softmax", x, dim)
+    assert launches[0][1][1].data_ptr() == x.data_ptr()
+
+
+def test_a_start_between_boundaries(cuda):
+    cuda.check("softmax", cuda.randn(1 + 3 * 781, dtype=torch.float16)[1:].view(3, 781))
+
+
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@given(shape=st.lists(st.sampled_from([1, 2, 3, 19]), min_size=1, max_size=3), data=st.data())
+def test_any_layout_and_dim(cuda, shape, data):
+    x = cuda.randn(*shape, dtype=data.draw(st.sampled_from(FLOATS)))
+    x = x.permute(data.draw(st.permutations(range(len(shape)))))[:: data.draw(st.integers(1, 2))]
+    cuda.check("softmax", x, data.draw(st.integers(-len(shape), len(shape) - 1)))

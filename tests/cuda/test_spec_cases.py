@@ -1,0 +1,24 @@
+"""The specs' own cases, as far as the interpreter is quick on them. `tilebook check --all` runs the rest."""
+
+import math
+
+import pytest
+
+from tilebook.check.verify import verify
+from tilebook.core import catalog
+from tilebook.core.dtypes import dtype_name
+
+
+def small_cases():
+    for folder in catalog.samples_in(catalog.shipped_folder()):
+        for operator in catalog.operators(folder) if catalog.kernel_file(folder, cuda=True) else ():
+            limit = 500_000 if operator.name == "ffn" else 30_000
+            for index, case in enumerate(operator.cases):
+                if case.runs_in("cuda") and math.prod(case.shape) <= limit:
+                    dtype = case.dtypes[index % len(case.dtypes)]
+                    yield pytest.param(operator, case, dtype, id=f"{operator.name}-{case.name}-{dtype_name(dtype)}")
+
+
+@pytest.mark.parametrize(("operator", "case", "dtype"), list(small_cases()))
+def test_case(cuda, operator, case, dtype):
+    assert verify(operator, operator.arguments(case, dtype, cuda.device), "cuda").problem is None
