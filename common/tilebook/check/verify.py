@@ -48,7 +48,7 @@ def verify(
         untouched.append([_bits(output) == _pattern(byte, output) for output in runs[-1]])
 
     problem = _changed_input(operator.named(arguments), originals)
-    peers = _peer(operator, originals)
+    peers = _peer(operator, originals, on_npu=outputs[0].device.type == "npu")
     named = operator.named(tuple(map(_comparable, originals)))
     references = as_tuple(operator.reference(**{name: _as_fp64(value) for name, value in named.items()}))
     figures: dict[str, float | None] = {}
@@ -83,7 +83,9 @@ def _comparable(value: Any) -> Any:
     if isinstance(value, torch.Tensor | torch.device):
         device = value if isinstance(value, torch.device) else value.device
         if device.type == "npu":
-            torch.get_device_module("npu").synchronize(device)
+            from tilebook.ascend import npu
+
+            npu.synchronize(device)
             return torch.device("cpu") if value is device else value.cpu()  # type: ignore[union-attr]
     return value
 
@@ -99,8 +101,12 @@ def _changed_input(named: dict[str, Any], originals: list[Any]) -> str | None:
     return None
 
 
-def _peer(operator: Operator, arguments: list[Any]) -> list[torch.Tensor] | None:
+def _peer(operator: Operator, arguments: list[Any], on_npu: bool) -> list[torch.Tensor] | None:
     try:
-        return [_comparable(output) for output in as_tuple(operator.eager(**operator.named(tuple(arguments))))]
-    except NotImplementedError:  # PyTorch has no kernel for this dtype
-        return None
+        outputs = as_tuple(operator.eager(**operator.named(tuple(arguments))))
+    except RuntimeError as error:
+        # PyTorch has no kernel for this dtype. torch_npu says so with a plain RuntimeError.
+        if isinstance(error, NotImplementedError) or on_npu:
+            return None
+        raise
+    return [_comparable(output) for output in outputs]
