@@ -130,6 +130,8 @@ def make_venv() -> None:
 
 def borrow_packages() -> None:
     """Let .venv see this Python's packages. `venv --system-site-packages` cannot, where this is itself a venv."""
+    if version("setuptools"):  # the old one that comes with a venv would hide the one that torch asks for
+        subprocess.run([VENV_PYTHON, "-I", "-m", "pip", "uninstall", "--yes", "setuptools"], capture_output=True)
     folders = [*site.getsitepackages(), site.getusersitepackages(), str(metadata.distribution("torch").locate_file(""))]
     lines = [f"import site; site.addsitedir({entry!a})\n" for entry in sys.path if entry in folders]
     Path(sysconfig.get_path("purelib", "posix_prefix", {"base": str(VENV)}), BORROWED).write_text("".join(lines))
@@ -142,6 +144,8 @@ def pip_install(*requirements: str) -> None:
     constraints = VENV / "kept-versions.txt"
     constraints.write_text("\n".join(kept))
     say(f"installing {' '.join(requirements)} into {VENV}")
+    if importlib.util.find_spec("pip") is None:  # uv makes venvs without it
+        subprocess.run([sys.executable, "-m", "ensurepip"], stdout=subprocess.DEVNULL)
     pip = [sys.executable, "-m", "pip", "install", "--disable-pip-version-check", "--no-input"]
     if not sys.stderr.isatty():
         pip.append("--quiet")
@@ -163,11 +167,18 @@ def fill_venv(extras: list[str]) -> None:
         pip_install(*(pins.get(re.split(r"[^\w.-]", line)[0], line) for line in lacking))
 
 
-def venv_starts() -> bool:
+def require_working_venv() -> None:
+    """Also says so if .venv, made at another time, hides a torch or torch_npu that this Python has."""
+    listing = "from importlib.metadata import distributions as d; print(*(x.version for n in %r for x in d(name=n)))"
+    names = [name for name in ("torch", "torch_npu") if version(name)]
     try:
-        return subprocess.run([VENV_PYTHON, "-c", ""], capture_output=True).returncode == 0
-    except OSError:
-        return False
+        theirs = subprocess.check_output([VENV_PYTHON, "-c", listing % names], text=True, stderr=subprocess.DEVNULL)
+    except (OSError, subprocess.CalledProcessError):
+        theirs = None
+    if theirs is None or not (VENV / "pyvenv.cfg").is_file():
+        fail(f"{VENV} is not a working venv; the Python that made it may be gone. Move or remove it, and retry.")
+    if hidden := [f"{name} {version(name)}" for name in names if version(name) not in theirs.split()]:
+        say(f"{VENV} does not use the {' and '.join(hidden)} of {sys.executable}. For that, remove it and retry.")
 
 
 def main() -> int:
@@ -185,8 +196,7 @@ def main() -> int:
             return 0
         if not os.path.lexists(VENV):
             make_venv()
-    if not (VENV / "pyvenv.cfg").is_file() or not venv_starts():
-        fail(f"{VENV} is not a working venv; the Python that made it may be gone. Move or remove it, and retry.")
+    require_working_venv()
     return subprocess.run([VENV_PYTHON, __file__]).returncode
 
 
