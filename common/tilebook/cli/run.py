@@ -56,6 +56,12 @@ def run(args: argparse.Namespace) -> int:
         if frames := _users_frames(error):
             print("Traceback (most recent call last):\n", *frames.format(), sep="", end="", file=sys.stderr)
         raise
+    except Exception as error:
+        trace = error.__traceback__
+        while trace and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+            trace = trace.tb_next
+        traceback.print_exception(type(error), error, trace)
+        return 1
     return 0
 
 
@@ -66,7 +72,7 @@ def _run_as_main(argv: list[str]) -> None:
     sys.path.insert(0, str(Path(argv[0]).resolve().parent))
     earlier = set(threading.enumerate())
     try:
-        runpy.run_path(argv[0], run_name="__main__")
+        runpy.run_path(str(Path(argv[0]).absolute()), run_name="__main__")
     except SystemExit as stop:
         if stop.code:
             raise

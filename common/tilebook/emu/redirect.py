@@ -5,7 +5,6 @@ It swaps each function's code, not its name in the module, so that `from pypto i
 """
 
 import contextlib
-import functools
 import inspect
 import threading
 import types
@@ -31,6 +30,7 @@ def _jump_from_closure(cell: Any = None) -> types.CodeType:
 
 
 _JUMPS = (_jump.__code__, _jump_from_closure())  # a function only accepts code with as many free variables as its own
+_OWNERS = {"": pypto, "options": type(pypto.options())}
 
 
 def _positional_names(function: Callable[..., Any]) -> list[str]:
@@ -39,7 +39,8 @@ def _positional_names(function: Callable[..., Any]) -> list[str]:
 
 class _Swap:
     def __init__(self, name: str, ours: Callable[..., Any]) -> None:
-        self.function = function = functools.reduce(getattr, name.split("."), pypto)
+        owner, _, attribute = name.rpartition(".")
+        self.function = function = getattr(_OWNERS.get(owner) or getattr(pypto, owner), attribute)
         self.code, self.defaults = function.__code__, function.__kwdefaults__
         copy = types.FunctionType(self.code, function.__globals__, None, function.__defaults__, function.__closure__)
         copy.__kwdefaults__ = self.defaults

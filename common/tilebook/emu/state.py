@@ -53,6 +53,7 @@ class Run:
     loops: list[Loop] = field(default_factory=list)
     iteration: Iteration = field(default_factory=Iteration)
     settings: dict[str, Any] = field(default_factory=dict)
+    outer_settings: list[dict[str, Any]] = field(default_factory=list)  # one for each open pypto.options
     clock: int = 0  # counts writes to memory
     barrier: int = 0  # the clock at the last submit_before_loop: the writes up to it have landed
     had_empty_loop: bool = False

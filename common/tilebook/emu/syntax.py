@@ -63,9 +63,10 @@ class Place:
         """The variables whose next mention after this statement is a read."""
         first: dict[str, bool] = {}
         if self.function and self.statement:
-            for use in _uses(self.function):
-                if use.line > (self.statement.end_lineno or 0):
-                    first.setdefault(use.name, use.changes)
+            later = [use for use in _uses(self.function) if use.line > (self.statement.end_lineno or 0)]
+            for name, changes, line in later:
+                if Use(name, not changes, line) not in later:  # `n += 1` alone makes no use of n
+                    first.setdefault(name, changes)
         return {name for name, changes in first.items() if not changes}
 
     @functools.cached_property

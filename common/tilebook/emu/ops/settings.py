@@ -40,6 +40,18 @@ def set_cube_tile_shapes(m: Any, k: Any, n: Any, enable_split_k: bool = False) -
     set_options(cube_tile_shapes=(m, k, n, enable_split_k))
 
 
+@stands_for("options.__enter__")
+def enter_options(options: Any) -> Any:
+    current.run.outer_settings.append(current.run.settings)
+    set_options(**vars(options))
+    return options
+
+
+@stands_for("options.__exit__")
+def exit_options(options: Any, *exception: Any) -> None:
+    current.run.settings = current.run.outer_settings.pop()
+
+
 def _getter(name: str, path: str) -> Callable[[], Any]:
     def get() -> Any:
         run, current.run = current.run, None  # type: ignore[assignment]  # so that PyPTO's own getter answers
