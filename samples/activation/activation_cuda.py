@@ -1,14 +1,12 @@
 """SiLU, GELU, SwiGLU and GeGLU in Triton: one kernel, which reads each input once and writes the output once."""
 
-import functools
-
 import torch
 from torch import Tensor
 
 import tilebook
 from tilebook.cuda.blocks import load_block, store_block
 from tilebook.cuda.formulas import activate
-from tilebook.cuda.launch import cdiv, direct, laid_out_like, next_power_of_2
+from tilebook.cuda.launch import Launch, cdiv, laid_out_like, next_power_of_2, planned
 from tilebook.cuda.toolchain import tl, triton
 
 # Two 16-byte loads for each thread and input. Many small programs hide memory's latency better than a few long ones.
@@ -16,7 +14,6 @@ BLOCK_BYTES = 4096
 WARPS = 4
 
 
-@direct
 @triton.jit
 def activation_kernel(
     out: tl.tensor, x: tl.tensor, up: tl.tensor, height: tl.tensor, width: tl.tensor,
@@ -40,9 +37,11 @@ def activation_kernel(
     store_block(out + row * width + column, activate(value, ACTIVATION) * factor, mask, whole)
 
 
-@functools.lru_cache(maxsize=1024)
-def as_rows(shape: torch.Size, order: tuple[int, ...], *strides: tuple[int, ...]) -> tuple[int, ...] | None:
-    """The inputs as rows in the output's memory `order`: (height, width, each one's row stride), if they are that."""
+@planned
+def plan(
+    activation: str, shape: torch.Size, order: tuple[int, ...], itemsize: int, *strides: tuple[int, ...]
+) -> Launch | None:
+    """See the two inputs as rows, in the output's memory `order`. None if their strides do not allow that."""
     axes = sorted((axis for axis, size in enumerate(shape) if size > 1), key=order.__getitem__)
     width = height = 1
     while axes and all(stride[axes[0]] == width for stride in strides):
@@ -52,22 +51,23 @@ def as_rows(shape: torch.Size, order: tuple[int, ...], *strides: tuple[int, ...]
         if any(stride[axis] != height * step for stride, step in zip(strides, row_strides, strict=True)):
             return None
         height *= shape[axis]
-    return height, width, *row_strides
+
+    block = BLOCK_BYTES // itemsize
+    # A packed row such as 11,008 is no multiple of a block: narrower blocks of several rows waste less of the last.
+    columns = block if height == 1 else min(next_power_of_2(width), block // 8)
+    return Launch(
+        activation_kernel, cdiv(height, block // columns) * cdiv(width, columns), height=height, width=width,
+        x_stride=row_strides[0], up_stride=row_strides[1], ACTIVATION=activation, ROWS=block // columns,
+        COLUMNS=columns, num_warps=WARPS,
+    )  # fmt: skip
 
 
 def run(activation: str, out: Tensor, x: Tensor, up: Tensor | None = None) -> None:
-    rows = as_rows(out.shape, out.stride(), x.stride(), (x if up is None else up).stride())
-    if rows is None:  # rare: layouts that disagree, or gaps along several axes
-        x, up = laid_out_like(out, x), None if up is None else laid_out_like(out, up)
-        rows = 1, out.numel(), 0, 0
-    height, width = rows[:2]
-    block = BLOCK_BYTES // out.element_size()
-    # A packed row such as 11,008 is no multiple of a block: narrower blocks of several rows waste less of the last.
-    columns = block if height == 1 else min(next_power_of_2(width), block // 8)
-    grid = (cdiv(height, block // columns) * cdiv(width, columns),)
-    activation_kernel[grid](
-        out, x, up, *rows, ACTIVATION=activation, ROWS=block // columns, COLUMNS=columns, num_warps=WARPS
-    )
+    start = plan(activation, out.shape, out.stride(), out.itemsize, x.stride(), (x if up is None else up).stride())
+    if start:
+        start(out, x, up)
+    else:  # rare: layouts that disagree, or gaps along several axes
+        run(activation, out, laid_out_like(out, x), None if up is None else laid_out_like(out, up))
 
 
 def gelu_form(approximate: str, dtype: torch.dtype) -> str:

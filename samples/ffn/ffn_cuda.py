@@ -5,19 +5,19 @@ and residual folded in, and each kernel starts while the one before it ends. Wit
 limit. cuBLAS takes the down projection there, and our kernel takes up and gate together, so neither reaches memory.
 """
 
-import functools
-from typing import Any
-
 import torch
 from torch import Tensor
 
 import tilebook
 from tilebook.cuda.formulas import activate
-from tilebook.cuda.launch import cdiv, direct, gpu, next_power_of_2
-from tilebook.cuda.overlap import can_overlap, let_next_kernel_start, prefetch, wait_for_previous_kernel
+from tilebook.cuda.launch import Launch, cdiv, gpu, next_power_of_2, planned
+from tilebook.cuda.overlap import can_overlap, let_next_kernel_start, wait_for_previous_kernel
 from tilebook.cuda.toolchain import TensorDescriptor, tl, triton
 
 FEW_TOKENS = 64  # up to here, one tile holds all the tokens and streaming the weights beats cuBLAS
+
+Strides = tuple[int, ...]
+ABSENT: Strides = (-1, -1)  # the strides of an operand that is None
 
 
 @triton.jit
@@ -25,10 +25,9 @@ def load_or_zero(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(pointers, mask, 0).to(tl.float32)
 
 
-@direct
 @triton.jit
 def norm_kernel(
-    out: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, x_strides: tl.tuple, eps: tl.float32,
+    out: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, eps: tl.float32, x_strides: tl.tuple,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """LayerNorm of one token. A row that fits one block is loaded once: the compiler merges the three loops."""
@@ -79,13 +78,11 @@ def biased(total: tl.tensor, bias: tl.tensor, output: tl.tensor, outputs: tl.ten
     return total
 
 
-@direct
 @triton.jit
 def few_tokens_kernel(
     out: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, gate_weight: tl.tensor, gate_bias: tl.tensor,
-    residual: tl.tensor, shape: tl.tuple, strides: tl.tuple, alpha: tl.float32, beta: tl.float32,
+    residual: tl.tensor, alpha: tl.float32, beta: tl.float32, shape: tl.tuple, strides: tl.tuple,
     ACTIVATION: tl.constexpr, OVERLAP: tl.constexpr, TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
-    PF: tl.constexpr,
 ) -> None:  # fmt: skip
     """Either projection, for all tokens and a few outputs: each weight is read once. Absent operands are None."""
     tokens, outputs, depth = shape
@@ -96,11 +93,6 @@ def few_tokens_kernel(
     weight += output * weight_strides[0]
     if gate_weight is not None:
         gate_weight += output * gate_strides[0]
-    if PF > 0:
-        lines = tl.minimum(tl.arange(0, PF // 64)[None, :] * 64, depth - 1)
-        prefetch(weight + lines)
-        if gate_weight is not None:
-            prefetch(gate_weight + lines)
     wait_for_previous_kernel(OVERLAP and TOKENS > 1)  # Triton runs these loads several turns ahead
 
     total = tl.zeros((OUTPUTS, DEPTH if TOKENS == 1 else TOKENS), tl.float32)
@@ -136,7 +128,6 @@ def few_tokens_kernel(
     tl.store(out + token[None, :] * outputs + output, y, mask)
 
 
-@direct
 @triton.jit(do_not_specialize=["tokens"])
 def many_tokens_kernel(
     out: tl.tensor, x: tl.tensor, weights: tl.tensor, bias: tl.tensor, gate_bias: tl.tensor,
@@ -190,7 +181,6 @@ def activate_row(
     return tl.max(peaks)
 
 
-@direct
 @triton.jit
 def activation_kernel(
     out: tl.tensor, up: tl.tensor, gate: tl.tensor, scales: tl.tensor, width: tl.tensor,
@@ -206,11 +196,10 @@ def activation_kernel(
         tl.store(scales + tl.program_id(0), scale)
 
 
-@direct
 @triton.jit
 def residual_kernel(
-    out: tl.tensor, scales: tl.tensor, bias: tl.tensor, residual: tl.tensor, residual_strides: tl.tuple,
-    width: tl.tensor, alpha: tl.float32, beta: tl.float32, BLOCK: tl.constexpr,
+    out: tl.tensor, scales: tl.tensor, bias: tl.tensor, residual: tl.tensor, alpha: tl.float32, beta: tl.float32,
+    residual_strides: tl.tuple, width: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """All that follows cuBLAS's down projection, in place."""
     across = (width - 1) // BLOCK + 1
@@ -225,10 +214,22 @@ def residual_kernel(
     tl.store(out + token * width + column, y, column < width)
 
 
-@functools.lru_cache(maxsize=1024)
-def few_tokens_tiling(
-    tokens: int, outputs: int, depth: int, row_major: bool, matrices: int, x_itemsize: int, device: torch.device
-) -> dict[str, Any]:
+@planned
+def plan_norm(tokens: int, hidden: int, strides: Strides, few: bool, device: torch.device) -> Launch:
+    block = min(next_power_of_2(hidden), 8192)
+    warps = cdiv(block, 512 if few else 1024)  # with few tokens, only the latency of one row counts
+    overlap = few and can_overlap(device)
+    return Launch(norm_kernel, tokens, x_strides=strides, WIDTH=hidden, BLOCK=block, OVERLAP=overlap, num_warps=warps)
+
+
+@planned
+def plan_few(
+    shape: tuple[int, int, int], strides: tuple[Strides, ...], activation: str | None, x_itemsize: int, early: bool,
+    device: torch.device,
+) -> Launch:  # fmt: skip
+    """`early` says that the kernel before this one is ours, and so does not write the weights."""
+    tokens, outputs, depth = shape
+    row_major, matrices = strides[1][1] == 1, 1 if strides[2] == ABSENT else 2
     if tokens == 1 and row_major:
         # Thousands of short programs, each with 4,096 weights of a matrix in registers.
         step = min(next_power_of_2(depth), 4096 if depth <= 4096 else 2048)
@@ -236,51 +237,60 @@ def few_tokens_tiling(
     else:
         # Every program reads all of x, so take the widest tile that still gives each multiprocessor one.
         height, share = max(next_power_of_2(tokens), 16), outputs / gpu(device).multiprocessors
-        if share >= 96 and height > 16:
-            width, step, warps, stages = 128, 64, 8, 4
-        elif share >= 64:
+        if share >= 64:
             width, step, warps, stages = 64, 128, 4, 3
-        elif share >= 32 or height > 16 or not row_major:
-            width, step, warps, stages = 32, 256, 4, 4
+        elif share >= 32 or height * x_itemsize > 32 or not row_major:
+            width, step, warps, stages = 32, 256, 4, 5
         else:
             width, step, warps, stages = 16, 512, 2, 3
-        while stages * step * (2 * matrices * width + x_itemsize * height) > 0.9 * gpu(device).shared_memory:
+        while stages * step * (2 * matrices * width + x_itemsize * height) > gpu(device).shared_memory:
             step //= 2
         step = min(step, max(next_power_of_2(depth), 16))
-    tiling = {"TOKENS": height, "OUTPUTS": width, "DEPTH": step, "OVERLAP": can_overlap(device), "PF": 0}
-    return tiling | {"num_warps": warps, "num_stages": stages}
-
-
-def project_few(
-    out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, gate_weight: Tensor | None = None,
-    gate_bias: Tensor | None = None, activation: str | None = None, residual: Tensor | None = None,
-    alpha: float = 1.0, beta: float = 1.0, early: bool = True,
-) -> None:  # fmt: skip
-    """`early` says that the kernel before this one is ours, and so does not write the weights."""
-    (tokens, depth), outputs = x.shape, weight.shape[0]
-    strides = tuple([(0, 0) if t is None else t.stride() for t in (x, weight, gate_weight, residual)])
-    matrices = 1 if gate_weight is None else 2
-    tiling = few_tokens_tiling(tokens, outputs, depth, strides[1][1] == 1, matrices, x.element_size(), x.device)
-    few_tokens_kernel[(cdiv(outputs, tiling["OUTPUTS"]),)](
-        out, x, weight, bias, gate_weight, gate_bias, residual, (tokens, outputs, depth), strides, alpha, beta,
-        ACTIVATION=activation, launch_pdl=early and tiling["OVERLAP"], **tiling,
+    overlap = can_overlap(device)
+    return Launch(
+        few_tokens_kernel, cdiv(outputs, width), shape=shape, strides=strides, ACTIVATION=activation, TOKENS=height,
+        OUTPUTS=width, DEPTH=step, OVERLAP=overlap, launch_pdl=overlap and early, num_warps=warps, num_stages=stages,
     )  # fmt: skip
 
 
+@planned
+def plan_many(
+    shape: tuple[int, int, int], activation: str, gate: int | None, device: torch.device
+) -> tuple[Launch, int, int]:
+    """The launch, and the tokens and outputs in a tile. Either tile's stages fill the 227 KB of shared memory."""
+    (tokens, outputs, depth), width = shape, 256 if gate is None else 128
+    height, warps, stages = (64, 4, 4) if tokens <= 192 else (128, 8, 3)
+    programs = min(cdiv(tokens, height) * cdiv(outputs, width), gpu(device).multiprocessors)
+    return Launch(
+        many_tokens_kernel, programs, tokens=tokens, outputs=outputs, depth=depth, ACTIVATION=activation, GATE=gate,
+        num_warps=warps, num_stages=stages + (gate is not None),  # a gated tile stores half as much
+    ), height, width  # fmt: skip
+
+
+@planned
+def plan_activation(tokens: int, inner: int, activation: str) -> Launch:
+    return Launch(activation_kernel, tokens, width=inner, ACTIVATION=activation, BLOCK=2048, num_warps=8)
+
+
+@planned
+def plan_residual(tokens: int, hidden: int, strides: Strides) -> Launch:
+    return Launch(residual_kernel, tokens * cdiv(hidden, 2048), residual_strides=strides, width=hidden, BLOCK=2048)
+
+
+def strides_of(tensor: Tensor | None) -> Strides:
+    return ABSENT if tensor is None else tensor.stride()
+
+
 def copy_engine_takes(x: Tensor, weight: Tensor, gate_weight: Tensor | None) -> bool:
-    """The copy engine wants rows that start on 16-byte boundaries, and strides below 2^40 bytes."""
-    if gate_weight is not None and not (
-        gate_weight.stride() == weight.stride() and 0 < abs(gate_weight.data_ptr() - weight.data_ptr()) < 2**40
-    ):
-        return False
-    matrices = [x, weight] if gate_weight is None else [x, weight, gate_weight]
-    aligned = all(m.stride(1) == 1 and m.stride(0) % 8 == 0 < m.stride(0) and m.data_ptr() % 16 == 0 for m in matrices)
-    return aligned and len(weight) % 8 == 0 < len(weight) and gpu(x.device).capability[0] == 9
-
-
-def many_tokens_tiling(tokens: int, matrices: int) -> tuple[int, int, int, int]:
-    """Tokens and outputs in a tile, warps and stages. The larger tile fills the 227 KB of shared memory."""
-    return (64, 128 // matrices, 4, 6) if tokens <= 256 else (128, 256 // matrices, 8, 2 + matrices)
+    """It wants rows that start on 16-byte boundaries, the output's too, and strides below 2^40 bytes."""
+    distance = 16 if gate_weight is None else abs(gate_weight.data_ptr() - weight.data_ptr())
+    return (
+        gpu(x.device).capability[0] == 9
+        and weight.shape[0] % 8 == 0 < weight.shape[0]
+        and all(m.stride(1) == 1 and m.stride(0) % 8 == m.data_ptr() % 16 == 0 < m.stride(0) for m in (x, weight))
+        and strides_of(gate_weight) in (ABSENT, weight.stride())
+        and distance % 16 == 0 < distance < 2**40
+    )
 
 
 def project_many(
@@ -293,16 +303,14 @@ def project_many(
     else:
         # Seen as one [2, outputs, depth] tensor, whose first stride is the distance between them, the two matrices
         # arrive as one tile. One product of double width then reads the tile of x once, not twice.
-        distance = (gate_weight.data_ptr() - weight.data_ptr()) // weight.element_size()
+        distance = (gate_weight.data_ptr() - weight.data_ptr()) // weight.itemsize
         first, matrices, distance, gate = (weight, 2, distance, 1) if distance > 0 else (gate_weight, 2, -distance, 0)
-    height, width, warps, stages = many_tokens_tiling(tokens, matrices)
-    programs = min(cdiv(tokens, height) * cdiv(outputs, width), gpu(x.device).multiprocessors)
-    many_tokens_kernel[(programs,)](
-        TensorDescriptor.from_tensor(out, [height, width]),
-        TensorDescriptor.from_tensor(x, [height, 64]),
-        TensorDescriptor(first, [matrices, outputs, depth], [distance, weight.stride(0), 1], [matrices, width, 64]),
-        bias, gate_bias, tokens, outputs, depth, ACTIVATION=activation, GATE=gate, num_warps=warps, num_stages=stages,
-    )  # fmt: skip
+    start, height, width = plan_many((tokens, outputs, depth), activation, gate, x.device)
+    weights = TensorDescriptor(
+        first, [matrices, outputs, depth], [distance, weight.stride(0), 1], [matrices, width, 64]
+    )
+    tiles_of = TensorDescriptor.from_tensor
+    start(tiles_of(out, [height, width]), tiles_of(x, [height, 64]), weights, bias, gate_bias)
 
 
 @torch.no_grad()
@@ -318,30 +326,30 @@ def launch(
 ) -> None:  # fmt: skip
     inner, hidden = up_weight.shape
     x = n = input if input.dim() == 2 else input.reshape(-1, hidden)
-    tokens, dtype, alpha, beta = x.shape[0], x.dtype, float(alpha), float(beta)
-    up_bias, down_bias, gate_bias, norm_weight, norm_bias = (
+    tokens, dtype, device = x.shape[0], x.dtype, x.device
+    up_bias, down_bias, gate_bias, norm_weight, norm_bias = [
         v if v is None else v.contiguous() for v in (up_bias, down_bias, gate_bias, norm_weight, norm_bias)
-    )
-    # Tensor cores have no full fp32, so several fp32 tokens are cuBLAS's job.
-    few = inner > 0 and (
-        tokens <= FEW_TOKENS if dtype != torch.float32 else tokens == 1 == up_weight.stride(1) == down_weight.stride(1)
-    )
-    # gate * up can overflow fp16 although the result does not.
+    ]
+    if dtype == torch.float32:  # tensor cores have no full fp32, so more than one token is cuBLAS's job
+        few = inner > 0 and tokens == up_weight.stride(1) == down_weight.stride(1) == 1
+    else:
+        few = inner > 0 and tokens <= FEW_TOKENS
+    # up * gate can overflow fp16 although the result does not.
     may_overflow = gate_weight is not None and dtype == torch.float16
 
     if norm_weight is not None:
-        n = x.new_empty((tokens, hidden))
-        block = min(next_power_of_2(hidden), 8192)
-        norm_kernel[(tokens,)](
-            n, x, norm_weight, norm_bias, x.stride(), float(eps), WIDTH=hidden, BLOCK=block,
-            OVERLAP=few and can_overlap(x.device), num_warps=cdiv(block, 512 if few else 1024),
-        )  # fmt: skip
+        n = x.new_empty(tokens, hidden)
+        plan_norm(tokens, hidden, x.stride(), few, device)(n, x, norm_weight, norm_bias, float(eps))
     residual = None if residual_is == "none" else x if residual_is == "input" else n
-    h = x.new_empty((tokens, inner), dtype=torch.float32 if few and may_overflow else dtype)
+    h = x.new_empty(tokens, inner, dtype=torch.float32 if few and may_overflow else dtype)
 
     if few:
-        project_few(h, n, up_weight, up_bias, gate_weight, gate_bias, act_mode, early=norm_weight is not None)
-        project_few(out, h, down_weight, down_bias, residual=residual, alpha=alpha, beta=beta)
+        strides = n.stride(), up_weight.stride(), strides_of(gate_weight), ABSENT
+        project = plan_few((tokens, inner, hidden), strides, act_mode, n.itemsize, norm_weight is not None, device)
+        project(h, n, up_weight, up_bias, gate_weight, gate_bias, None, 1.0, 1.0)
+        strides = (inner, 1), down_weight.stride(), ABSENT, strides_of(residual)
+        project = plan_few((tokens, hidden, inner), strides, None, h.itemsize, True, device)
+        project(out, h, down_weight, down_bias, None, None, residual, float(alpha), float(beta))
         return
 
     scales = x.new_empty(tokens, dtype=torch.float32) if may_overflow else None
@@ -350,13 +358,10 @@ def launch(
     else:
         up = linear(torch.empty_like(h) if may_overflow else h, n, up_weight, up_bias)
         gate = None if gate_weight is None else linear(torch.empty_like(h), n, gate_weight, gate_bias)
-        activation_kernel[(tokens,)](h, up, gate, scales, inner, ACTIVATION=act_mode, BLOCK=2048, num_warps=8)
+        plan_activation(tokens, inner, act_mode)(h, up, gate, scales)
     linear(out.view(tokens, hidden), h, down_weight, None if may_overflow else down_bias)
     if may_overflow or residual is not None:
-        strides = (0, 0) if residual is None else residual.stride()
-        residual_kernel[(tokens * cdiv(hidden, 2048),)](
-            out, scales, down_bias, residual, strides, hidden, alpha, beta, BLOCK=2048
-        )
+        plan_residual(tokens, hidden, strides_of(residual))(out, scales, down_bias, residual, float(alpha), float(beta))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import tilebook
 from tilebook.cuda.blocks import store_block
-from tilebook.cuda.launch import cdiv, direct
+from tilebook.cuda.launch import Launch, cdiv, planned
 from tilebook.cuda.toolchain import tl, triton
 
 # Two 16-byte stores for each thread. A short output is all latency, and spreads better in small blocks.
@@ -24,7 +24,6 @@ def read_end(pointer: tl.tensor, number: tl.tensor) -> tl.tensor:
     return number
 
 
-@direct
 @triton.jit(do_not_specialize=["steps"])
 def float_kernel(
     out: tl.tensor, start_pointer: tl.tensor, end_pointer: tl.tensor, start: tl.float64, end: tl.float64,
@@ -50,7 +49,6 @@ def float_kernel(
         store_block(out + first + offset, exact, offset < left, left >= BLOCK)
 
 
-@direct
 @triton.jit(do_not_specialize=["start", "end", "steps"])
 def integer_kernel(
     out: tl.tensor, start_pointer: tl.tensor, end_pointer: tl.tensor, start: tl.int64, end: tl.int64,
@@ -78,18 +76,23 @@ def integer_kernel(
     store_block(out + i, value, i < steps, first + BLOCK <= steps)
 
 
+@planned
+def plan(steps: int, dtype: torch.dtype) -> Launch:
+    floats = dtype.is_floating_point
+    block = BLOCK_BYTES // dtype.itemsize if floats and steps > SMALL_STEPS else SMALL_BLOCK
+    kernel = float_kernel if floats else integer_kernel
+    return Launch(kernel, cdiv(steps, block), steps=steps, per_gap=1 / max(steps - 1, 1), BLOCK=block)
+
+
+def pointer_or_number(value: float | Tensor, out: Tensor) -> tuple[Tensor | None, float]:
+    kind = float if out.is_floating_point() else int
+    return (value, kind(0)) if isinstance(value, Tensor) and value.device == out.device else (None, kind(value))
+
+
 def launch(out: Tensor, start: float | Tensor, end: float | Tensor, steps: int, *options: Any) -> None:
-    floats = out.is_floating_point()
-    pointers: list[Tensor | None] = []
-    numbers: list[float] = []
-    for value in start, end if steps > 1 else start:  # a single step ignores `end`, which may then be infinite
-        pointer = value if isinstance(value, torch.Tensor) and value.device == out.device else None
-        pointers.append(pointer)
-        numbers.append((float if floats else int)(value if pointer is None else 0))
-    block = BLOCK_BYTES // out.element_size() if floats and steps > SMALL_STEPS else SMALL_BLOCK
-    (float_kernel if floats else integer_kernel)[(cdiv(steps, block),)](
-        out, *pointers, *numbers, int(steps), 1 / max(int(steps) - 1, 1), BLOCK=block
-    )
+    start_pointer, first = pointer_or_number(start, out)
+    end_pointer, last = pointer_or_number(end if steps > 1 else start, out)  # an unused `end` may be infinite
+    plan(int(steps), out.dtype)(out, start_pointer, end_pointer, first, last)
 
 
 if __name__ == "__main__":

@@ -5,12 +5,12 @@ from torch import Tensor
 
 import tilebook
 from tilebook.cuda.blocks import load_block, store_block
-from tilebook.cuda.launch import cdiv, direct, gpu, index_type, laid_out_like
+from tilebook.cuda.launch import Launch, cdiv, gpu, index_type, laid_out_like, planned
 from tilebook.cuda.toolchain import tl, triton
 from tilebook.errors import UnsupportedError
 
-# One 16-byte load for each thread.
-BLOCK_BYTES = 2048
+# Two 16-byte loads for each thread.
+BLOCK_BYTES = 4096
 WARPS = 4
 
 # Past its largest value, e4m3fn saturates in newer versions of PyTorch and turns into NaN in older ones.
@@ -28,7 +28,6 @@ def rounded(y: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return result
 
 
-@direct
 @triton.jit
 def prelu_kernel(
     out: tl.tensor, x: tl.tensor, weight: tl.tensor, size: tl.tensor, channels: tl.tensor, run: tl.tensor,
@@ -48,16 +47,22 @@ def prelu_kernel(
     store_block(out + index, rounded(y, out.dtype.element_ty), mask, whole)
 
 
-def launch(out: Tensor, x: Tensor, weight: Tensor) -> None:
-    if x.dtype == torch.float8_e4m3fn and gpu(out.device).capability < (8, 9):
+@planned
+def plan(size: int, channels: int, run: int, weight_stride: int, dtype: torch.dtype, device: torch.device) -> Launch:
+    if dtype == torch.float8_e4m3fn and gpu(device).capability < (8, 9):
         raise UnsupportedError("prelu in e4m3fn needs a GPU of compute capability 8.9 or later. Use e5m2 or fp16.")
+    block = BLOCK_BYTES // dtype.itemsize
+    return Launch(
+        prelu_kernel, cdiv(size, block), size=size, channels=channels, run=run, weight_stride=weight_stride,
+        INDEX=index_type(size), BLOCK=block, num_warps=WARPS,
+    )  # fmt: skip
+
+
+def launch(out: Tensor, x: Tensor, weight: Tensor) -> None:
     x = laid_out_like(out, x)  # a copy only if x has gaps: otherwise the output took its layout
-    size, channels = out.numel(), weight.numel()
-    run, weight_stride = (out.stride(min(1, out.dim() - 1)), weight.stride(0)) if channels > 1 else (1, 1)
-    block = BLOCK_BYTES // out.element_size()
-    prelu_kernel[(cdiv(size, block),)](
-        out, x, weight, size, channels, run, weight_stride, INDEX=index_type(size), BLOCK=block, num_warps=WARPS
-    )
+    channels, strides = weight.numel(), out.stride()
+    run, weight_stride = (strides[1 if len(strides) > 1 else 0], weight.stride()[0]) if channels > 1 else (1, 1)
+    plan(out.numel(), channels, run, weight_stride, out.dtype, out.device)(out, x, weight)
 
 
 if __name__ == "__main__":

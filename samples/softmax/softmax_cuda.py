@@ -10,14 +10,13 @@ neighbouring rows are then neighbours in memory, and a tile of several rows is a
 import functools
 import itertools
 import math
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import tilebook
-from tilebook.cuda.formulas import exp
-from tilebook.cuda.launch import cdiv, direct, gpu, index_type, next_power_of_2
+from tilebook.cuda.formulas import exp, reciprocal
+from tilebook.cuda.launch import Launch, cdiv, gpu, index_type, next_power_of_2, planned
 from tilebook.cuda.overlap import can_overlap, let_next_kernel_start, wait_for_previous_kernel
 from tilebook.cuda.toolchain import tl, triton
 
@@ -26,7 +25,8 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 MASKED = tl.constexpr(-math.inf)
 
 RESIDENT_ELEMENTS = 8192  # in a longer row, too few programs fit a multiprocessor to keep memory busy
-FRINGED_FROM = 17  # the least width at which a body and a fringe beat single elements
+FRINGED_FROM = 65  # the least width at which a body and a fringe beat single elements
+SPLIT = 8192, 8, None, 1
 SPLIT_BYTES = 65536  # below this, a second launch costs more than splitting saves
 # All the rows under way must fit in the cache until their second pass. So the longer the row, the larger the program
 # and the fewer on each multiprocessor: (row bytes up to, block bytes, warps, registers for a thread, load ahead).
@@ -41,7 +41,7 @@ STREAMING = [
 @triton.jit
 def locate(
     out: tl.tensor, x: tl.tensor, shape: tl.tuple, out_strides: tl.tuple, x_strides: tl.tuple, tile: tl.tensor,
-    ROWS: tl.constexpr, ALIGN: tl.constexpr,
+    ROWS: tl.constexpr, ALIGN: tl.constexpr, INDEX: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """A tile's rows: pointers to each one's body in `out` and `x`, its length, and the offsets and mask of its fringe.
 
@@ -50,8 +50,8 @@ def locate(
     """
     rows, width = shape[1], shape[2]
     tiles = (rows - 1) // ROWS + 1
-    batch = (tile // tiles).to(tl.int64)
-    row = (tile % tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    batch = (tile // tiles).to(INDEX)
+    row = (tile % tiles).to(INDEX) * ROWS + tl.arange(0, ROWS)
     start = batch * x_strides[0] + row * x_strides[1]
     if ALIGN == 1:
         out += batch * out_strides[0] + row * out_strides[1]
@@ -66,17 +66,16 @@ def locate(
         return (out + first)[:, None], (x + first)[:, None], length[:, None], fringe, inside
 
 
-@direct
 @triton.jit
 def resident_kernel(
     out: tl.tensor, x: tl.tensor, shape: tl.tuple, out_strides: tl.tuple, x_strides: tl.tuple,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program holds ROWS whole rows in registers."""
     tile = tl.program_id(0)
-    out_rows, x_rows, length, fringe, inside = locate(out, x, shape, out_strides, x_strides, tile, ROWS, ALIGN)
-    column = tl.arange(0, BLOCK)[None, :]
-    body = tl.load(x_rows + column.to(tl.int64) * x_strides[2], column < length, MASKED).to(tl.float32)
+    out_rows, x_rows, length, fringe, inside = locate(out, x, shape, out_strides, x_strides, tile, ROWS, ALIGN, INDEX)
+    column = tl.arange(0, BLOCK).to(INDEX)[None, :]
+    body = tl.load(x_rows + column * x_strides[2], column < length, MASKED).to(tl.float32)
     if ALIGN > 1:
         rest = tl.load(x + fringe, inside, MASKED).to(tl.float32)
 
@@ -90,12 +89,12 @@ def resident_kernel(
         rest = exp(rest - peak[None, :])
         total += tl.sum(rest, 0)
         tl.store(out + fringe, rest / total[None, :], inside)
-    tl.store(out_rows + column.to(tl.int64) * out_strides[2], body * (1 / total)[:, None], column < length)
+    tl.store(out_rows + column * out_strides[2], body * reciprocal(total)[:, None], column < length)
 
 
 @triton.jit
 def read(rows: tl.tensor, stride: tl.tensor, column: tl.tensor, mask: tl.tensor, EVICT: tl.constexpr) -> tl.tensor:
-    return tl.load(rows + column.to(tl.int64) * stride, mask, MASKED, eviction_policy=EVICT)
+    return tl.load(rows + column * stride, mask, MASKED, eviction_policy=EVICT)
 
 
 @triton.jit
@@ -105,7 +104,6 @@ def merge(peaks: tl.tensor, totals: tl.tensor) -> tl.tuple:
     return peak, tl.sum(totals * exp(peaks - peak[:, None]), 1)
 
 
-@direct
 @triton.jit
 def streaming_kernel(
     out: tl.tensor, x: tl.tensor, partials: tl.tensor, shape: tl.tuple, out_strides: tl.tuple, x_strides: tl.tuple,
@@ -119,7 +117,7 @@ def streaming_kernel(
     With AHEAD a block is loaded a turn early, for programs so large that no other shares their multiprocessor.
     """
     tile, part = tl.program_id(0) // parts, tl.program_id(0) % parts
-    out_rows, x_rows, length, fringe, inside = locate(out, x, shape, out_strides, x_strides, tile, ROWS, ALIGN)
+    out_rows, x_rows, length, fringe, inside = locate(out, x, shape, out_strides, x_strides, tile, ROWS, ALIGN, INDEX)
     column = part.to(INDEX) * blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
     if ALIGN > 1:
         inside &= part == 0
@@ -148,7 +146,7 @@ def streaming_kernel(
             peak = higher
 
     if PASS != "both":
-        partials += (tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)) * (2 * PARTS)
+        partials += (tile.to(INDEX) * ROWS + tl.arange(0, ROWS)) * (2 * PARTS)
     if PASS == "sum":
         tl.store(partials + part, peak)
         tl.store(partials + PARTS + part, total)
@@ -169,16 +167,8 @@ def streaming_kernel(
             block = read(x_rows, x_strides[2], at, (at < length) & (i + AHEAD < blocks), "evict_first")
             if AHEAD:
                 block, early, at = early, block, at + BLOCK
-            y = exp(block.to(tl.float32) - peak[:, None]) * (1 / total)[:, None]
-            tl.store(out_rows + at.to(tl.int64) * out_strides[2], y, at < length, eviction_policy="evict_first")
-
-
-class Plan(NamedTuple):
-    layout: tuple[tuple[int, int, int], ...]  # [batch, rows, width], and the output's and the input's strides
-    tiles: int
-    constants: dict[str, Any]
-    parts: int = 0  # of each streamed row; 0 if the rows are resident
-    blocks: int = 0  # in each part
+            y = exp(block.to(tl.float32) - peak[:, None]) * reciprocal(total)[:, None]
+            tl.store(out_rows + at * out_strides[2], y, at < length, eviction_policy="evict_first")
 
 
 def merged(sizes: tuple[int, ...], strides: tuple[int, ...]) -> int | None:
@@ -189,63 +179,69 @@ def merged(sizes: tuple[int, ...], strides: tuple[int, ...]) -> int | None:
     return axes[-1][1] if axes else 0
 
 
-@functools.lru_cache(maxsize=1024)
-def plan(sizes: torch.Size, strides: tuple[int, ...], dim: int, itemsize: int, device: torch.device) -> Plan | None:
-    """How to run a softmax of this layout, or None if the axes on one side of `dim` do not merge."""
+@planned
+def plan(
+    sizes: torch.Size, strides: tuple[int, ...], dim: int, itemsize: int, device: torch.device
+) -> tuple[list[Launch], int]:
+    """The launches for this layout, and how many partial results pass between them. No launches if the axes on one
+    side of `dim` do not merge."""
     outer, width, inner = math.prod(sizes[:dim]), sizes[dim], math.prod(sizes[dim + 1 :])
     before, after = merged(sizes[:dim], strides[:dim]), merged(sizes[dim + 1 :], strides[dim + 1 :])
     if before is None or after is None:
-        return None
+        return [], 0
     if inner == 1:
-        layout = (1, outer, width), (0, width, 1), (0, before if outer > 1 else width, strides[dim])
+        shape, out_strides = (1, outer, width), (0, width, 1)
+        x_strides = (0, before if outer > 1 else width, strides[dim])
     else:
-        layout = (outer, inner, width), (width * inner, 1, inner), (before, after, strides[dim])
-    batch, height, vector = layout[0][0], layout[0][1], 16 // itemsize
-    along_memory = inner == 1 and strides[dim] == 1
-    align = vector if along_memory and layout[1] == layout[2] and width % 16 and FRINGED_FROM <= width < 2**30 else 1
-    rows = 1 if along_memory else min(next_power_of_2(height), 4 * vector)  # 64 bytes side by side
+        shape, out_strides, x_strides = (outer, inner, width), (width * inner, 1, inner), (before, after, strides[dim])
+    vector, along_memory = 16 // itemsize, inner == 1 and strides[dim] == 1
+    fringed = along_memory and x_strides == out_strides and width % 16 and FRINGED_FROM <= width < 2**30
+    align = vector if fringed else 1
+    rows = 1 if along_memory else min(next_power_of_2(shape[1]), 4 * vector)  # 64 bytes side by side
+    extent = max(math.prod(shape), sum(size * stride for size, stride in zip(shape, x_strides, strict=True)))
+    fixed = {"shape": shape, "out_strides": out_strides, "x_strides": x_strides, "ALIGN": align}
+    fixed["INDEX"] = index_type(2 * extent)  # with room for the blocks that hang over the end
 
     block = next_power_of_2(width // align * align)
     if rows * block <= (RESIDENT_ELEMENTS if rows == 1 else 2 * RESIDENT_ELEMENTS):
-        # A warp takes 1,024 elements, 32 for each thread. Short rows then need no shared memory to reduce.
-        rows = max(rows, min(1024 // block, next_power_of_2(height)))
-        tiles, warps = batch * cdiv(height, rows), min(cdiv(rows * block, 1024), 8)
-        return Plan(layout, tiles, {"ROWS": rows, "BLOCK": block, "ALIGN": align, "num_warps": warps})
+        # A warp takes 32 elements for each thread. Short rows then need no shared memory to reduce.
+        rows = max(rows, min(1024 // block, next_power_of_2(shape[1])))
+        tiles, warps = shape[0] * cdiv(shape[1], rows), min(cdiv(rows * block, 1024), 8)
+        return [Launch(resident_kernel, tiles, ROWS=rows, BLOCK=block, num_warps=warps, **fixed)], 0
 
-    tiles, multiprocessors = batch * cdiv(height, rows), gpu(device).multiprocessors
+    tiles, multiprocessors = shape[0] * cdiv(shape[1], rows), gpu(device).multiprocessors
     split = tiles < multiprocessors and rows * width * itemsize > SPLIT_BYTES
     if split:
-        block_bytes, warps, registers, ahead = 8192, 8, None, 1
+        block_bytes, warps, registers, ahead = SPLIT
     elif rows > 1:
         block_bytes, warps, registers, ahead = 16384, 16, None, 1
     else:
         block_bytes, warps, registers, ahead = next(row[1:] for row in STREAMING if width * itemsize <= row[0])
     block = block_bytes // itemsize // rows
     blocks = cdiv(cdiv(width, block), 4 * multiprocessors // tiles if split else 1)
-    parts = cdiv(width, blocks * block)
-    constants = {
-        "ROWS": rows, "BLOCK": block, "ALIGN": align, "GROUP": vector if along_memory else 1, "AHEAD": ahead,
-        "PARTS": next_power_of_2(parts), "OVERLAP": parts > 1 and can_overlap(device),
-        "INDEX": index_type((parts * blocks + 1) * block), "num_warps": warps, "maxnreg": registers,
-    }  # fmt: skip
-    return Plan(layout, tiles, constants, parts, blocks)
+    parts, overlap = cdiv(width, blocks * block), split and can_overlap(device)
+    stream = functools.partial(
+        Launch, streaming_kernel, tiles * parts, parts=parts, blocks=blocks, ROWS=rows, BLOCK=block, AHEAD=ahead,
+        GROUP=vector if along_memory else 1, PARTS=next_power_of_2(parts), OVERLAP=overlap, num_warps=warps,
+        maxnreg=registers, **fixed,
+    )  # fmt: skip
+    if not split:
+        return [stream(PASS="both", partials=None)], 0
+    return [stream(PASS="sum"), stream(PASS="write", launch_pdl=overlap)], tiles * rows * 2 * next_power_of_2(parts)
 
 
 def launch(out: Tensor, x: Tensor, dim: int) -> None:
     if x.dim() == 0:
         x = x.view(1)
-    p = plan(x.shape, x.stride(), int(dim) % x.dim(), x.element_size(), x.device)
-    if p is None:
+    launches, partial_count = plan(x.shape, x.stride(), int(dim) % x.dim(), x.itemsize, x.device)
+    if not launches:
         launch(out, x.contiguous(), dim)
-    elif p.parts == 0:
-        resident_kernel[(p.tiles,)](out, x, *p.layout, **p.constants)
-    elif p.parts == 1:
-        streaming_kernel[(p.tiles,)](out, x, None, *p.layout, 1, p.blocks, PASS="both", **p.constants)
+    elif len(launches) == 1:
+        launches[0](out, x)
     else:
-        partials = x.new_empty(p.tiles * p.constants["ROWS"] * 2 * p.constants["PARTS"], dtype=torch.float32)
-        run, arguments = streaming_kernel[(p.tiles * p.parts,)], (out, x, partials, *p.layout, p.parts, p.blocks)
-        run(*arguments, PASS="sum", **p.constants)
-        run(*arguments, PASS="write", launch_pdl=p.constants["OVERLAP"], **p.constants)
+        partials = x.new_empty(partial_count, dtype=torch.float32)
+        for start in launches:
+            start(out, x, partials)
 
 
 if __name__ == "__main__":

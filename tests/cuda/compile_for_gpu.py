@@ -29,17 +29,14 @@ class Driver:
         return GPUTarget("cuda", CAPABILITY, 32)
 
 
-def compile_only(kernel, grid):
-    def run(*args, **kwargs):
-        compiled = kernel.function.warmup(*args, grid=grid, **kwargs)
-        instructions = re.findall(r"\b(?:ld\.global|st\.global|cp\.async)[\w.:]*", compiled.asm["ptx"])
-        found.setdefault(label, []).append({"shared": compiled.metadata.shared, "instructions": instructions})
-
-    return run
+def compile_only(start, *arguments):
+    compiled = start.kernel.warmup(*arguments, grid=(start.programs,), **start.fixed)
+    instructions = re.findall(r"\b(?:ld\.global|st\.global|cp\.async)[\w.:]*", compiled.asm["ptx"])
+    found.setdefault(label, []).append({"shared": compiled.metadata.shared, "instructions": instructions})
 
 
 triton.runtime.driver.set_active(Driver())
-launch.direct.__getitem__ = compile_only
+launch.Launch.__call__ = compile_only
 launch.gpu = lambda device: launch.Gpu(132, divmod(CAPABILITY, 10), int(sys.argv[2]))
 torch.mm = torch.addmm = lambda *args, out: out
 

@@ -62,17 +62,14 @@ def seeded():
 
 @pytest.fixture
 def launches(cuda, monkeypatch):
-    """Each launch from now on, as (kernel name, positional arguments, keyword arguments)."""
-    from tilebook.cuda.launch import direct
+    """Each launch from now on, as (kernel name, the call's arguments, the fixed arguments)."""
+    from tilebook.cuda.launch import Launch
 
-    seen, start = [], direct.__getitem__
+    seen, start = [], Launch.__call__
 
-    def watched(kernel, grid):
-        def run(*args, **kwargs):
-            seen.append((kernel.function.__name__, args, kwargs))
-            start(kernel, grid)(*args, **kwargs)
+    def watched(launch, *arguments):
+        seen.append((launch.kernel.__name__, arguments, launch.fixed))
+        start(launch, *arguments)
 
-        return run
-
-    monkeypatch.setattr(direct, "__getitem__", watched)
+    monkeypatch.setattr(Launch, "__call__", watched)
     return seen

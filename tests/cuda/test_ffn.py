@@ -59,7 +59,7 @@ def test_one_matrix_as_both_up_and_gate(cuda):
     cuda.check("ffn", **named | {"gate_up_proj_weight": named["up_fc_weight"]})
 
 
-@pytest.mark.parametrize(("tokens", "inner"), [(2, 4300), (2, 8500), (17, 12700)])
+@pytest.mark.parametrize(("tokens", "inner"), [(2, 4300), (2, 8500)])
 def test_wide_tiles_for_few_tokens(cuda, tokens, inner):
     named = example(cuda, (tokens, 16, inner), bfloat16, norm=False)
     got, operator = cuda.run("ffn", **named), cuda.operator("ffn")

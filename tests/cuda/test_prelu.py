@@ -17,6 +17,7 @@ def test_e4m3_is_refused_on_a_gpu_without_it(cuda, monkeypatch):
     module = cuda.module("prelu")
     ampere = module.gpu(cuda.device)._replace(capability=(8, 0))
     monkeypatch.setattr(module, "gpu", lambda device: ampere)
+    module.plan.cache_clear()
     x = cuda.randn(2, 2, dtype=torch.float8_e4m3fn)
     with pytest.raises(UnsupportedError, match=r"capability 8\.9"):
         cuda.run("prelu", x, x[0])

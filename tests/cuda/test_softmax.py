@@ -23,7 +23,7 @@ def small_gpu(cuda, monkeypatch):
     module.plan.cache_clear()
 
 
-@pytest.mark.parametrize("width", [17, 23, 24, 31, 129, 781, 1024, 1031, 8199])
+@pytest.mark.parametrize("width", [17, 65, 71, 72, 129, 781, 1024, 1031, 8199])
 def test_resident_rows_at_every_alignment(cuda, launches, width):
     cuda.check("softmax", cuda.randn(9 if width < 8000 else 2, width, dtype=torch.bfloat16))
     assert passes(launches) == {"resident"}
@@ -55,7 +55,7 @@ def test_split_rows(cuda, launches, shape, dim, dtype):
     assert passes(launches) == {"sum", "write"}
 
 
-@pytest.mark.parametrize(("width", "expected"), [(41, {"resident"}), (8301, {"both"}), (16401, {"sum", "write"})])
+@pytest.mark.parametrize(("width", "expected"), [(81, {"resident"}), (8301, {"both"}), (16401, {"sum", "write"})])
 def test_special_values_in_body_and_fringe(cuda, launches, width, expected):
     x = cuda.randn(6, width)
     x[0] = -math.inf

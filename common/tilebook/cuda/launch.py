@@ -1,17 +1,20 @@
 """The host side of a launch: grid arithmetic, facts about the GPU, and a cheap way to start a compiled kernel."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from tilebook.cuda.toolchain import INTERPRETED, TensorDescriptor, tl, triton
 
-_CACHED_LAUNCHES = 4096
+# For the functions that work out a Launch from shapes and strides, so that each layout is worked out once.
+planned = functools.lru_cache(maxsize=1024)
+
+# What torch.cuda.current_device and current_stream call, less a few microseconds. A CPU build of PyTorch has neither.
+current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+_current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
-# Triton has these two as well, but its versions cost microseconds a call.
 def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
@@ -46,44 +49,38 @@ def gpu(device: torch.device) -> Gpu:
     return Gpu(found.multi_processor_count, (found.major, found.minor), shared)
 
 
-class direct:
-    """Decorates a @triton.jit kernel so that a repeated launch goes straight to the compiled code.
+class Launch:
+    """A kernel with its grid and all the arguments that follow from shapes: Launch(kernel, 8, n=n, BLOCK=1024)(out, x).
 
-    Triton works out on every launch which compiled variant fits the arguments. Here that is remembered by all that it
-    can depend on: each tensor's dtype and alignment, and every other argument but floats. Launch as ever, with the
-    runtime arguments by position and the constexprs by name: kernel[grid](x, n, BLOCK=1024).
+    kernel[grid](...) works out on every launch which compiled variant fits the arguments, and that is two thirds of
+    its host time. Here only the tensors change, so their dtypes and alignments are enough to find it again. A number
+    may be passed with them if its parameter has a type and, for an integer, is listed in do_not_specialize.
     """
 
-    def __init__(self, function: Any) -> None:
-        self.function = function
-        self._compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
+    def __init__(self, kernel: Any, programs: int, **fixed: Any) -> None:
+        self.kernel, self.programs, self.fixed = kernel, programs, fixed
+        self._starts: dict[tuple[Any, ...], Any] = {}
 
-    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
-        return self.function[grid] if INTERPRETED.value else functools.partial(self._launch, (*grid, 1, 1))
-
-    def _launch(self, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-        driver = triton.runtime.driver.active
-        device = driver.get_current_device()
-        facts, values = [device, *constants, *constants.values()], []
-        for value in args:
-            kind = type(value)
-            if kind is int or kind is tuple or value is None:
-                facts.append(value)
-            elif kind is float:
-                facts.append(float)
-            elif kind is TensorDescriptor:
-                facts.append((value.base.dtype, *value.block_shape))
-            else:
-                facts.append(value.dtype)
-                value = value.data_ptr()
-                facts.append(value & 15)
-            values.append(value)
-        key = tuple(facts)
-        if known := self._compiled.get(key):
-            compiled, constexprs = known
-            compiled[grid](*values, *constexprs, stream=driver.get_current_stream(device))
+    def __call__(self, *arguments: Any) -> None:
+        if INTERPRETED.value:
+            self.kernel[(self.programs,)](*arguments, **self.fixed)
             return
-        compiled = self.function[grid[:3]](*args, **constants)
-        if len(self._compiled) >= _CACHED_LAUNCHES:
-            self._compiled.clear()
-        self._compiled[key] = compiled, [constants[name] for name in self.function.arg_names[len(args) :]]
+        device = current_device()
+        facts: list[Any] = [device]
+        values = list(arguments)
+        for place, value in enumerate(arguments):
+            if value is None:
+                facts.append(None)
+            elif isinstance(value, torch.Tensor):
+                address = values[place] = value.data_ptr()
+                facts.append((value.dtype, address & 15))
+            else:
+                facts.append((value.base.dtype, *value.block_shape) if type(value) is TensorDescriptor else type(value))
+        key = tuple(facts)
+        if start := self._starts.get(key):
+            run, function, metadata, rest = start
+            run(self.programs, 1, 1, _current_stream(device), function, metadata, None, None, None, *values, *rest)
+        else:
+            compiled = self.kernel[(self.programs,)](*arguments, **self.fixed)
+            rest = [self.fixed[name] for name in self.kernel.arg_names[len(arguments) :]]
+            self._starts[key] = compiled.run, compiled.function, compiled.packed_metadata, rest

@@ -24,10 +24,3 @@ def let_next_kernel_start(ENABLED: tl.constexpr) -> None:
 def wait_for_previous_kernel(ENABLED: tl.constexpr) -> None:
     if ENABLED and not INTERPRETED:
         tl.extra.cuda.gdc_wait()
-
-
-@triton.jit
-def prefetch(pointers: tl.tensor) -> None:
-    """Ask for the cache lines at `pointers` to be brought into L2, without waiting for them."""
-    if not INTERPRETED:
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
