@@ -33,7 +33,7 @@ def along_channels(weight: Tensor, x: Tensor) -> Tensor:
 
 # EDIT: the reference.
 def reference(x: Tensor, weight: Tensor) -> Tensor:
-    return torch.where(x > 0, x, along_channels(weight, x) * x)
+    return x * torch.where(x > 0, 1, along_channels(weight, x))  # in this form, its gradient is right at x = inf too
 
 
 def eager(x: Tensor, weight: Tensor) -> Tensor:
