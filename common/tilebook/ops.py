@@ -10,9 +10,10 @@ from typing import Any
 
 from tilebook.core import catalog
 from tilebook.core.record import track
+from tilebook.pytorch.plan import Plan
 from tilebook.pytorch.registry import Registry, identifier
 
-__all__ = ["ffn", "geglu", "gelu", "linspace", "load", "prelu", "silu", "softmax", "swiglu", "track"]
+__all__ = ["Plan", "ffn", "geglu", "gelu", "linspace", "load", "prelu", "silu", "softmax", "swiglu", "track"]
 
 _registry = Registry(globals())
 

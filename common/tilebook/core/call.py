@@ -37,9 +37,10 @@ class Layout(NamedTuple):
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, pinned)
 
     def allocate(self) -> torch.Tensor:
-        return torch.empty_strided(
-            self.shape, self.stride, dtype=self.dtype, device=self.device, pin_memory=self.pinned
-        )
+        shape, stride, dtype, device, pinned = self
+        if pinned:
+            return torch.empty_strided(shape, stride, dtype=dtype, device=device, pin_memory=True)
+        return torch.empty_strided(shape, stride, dtype=dtype, device=device)  # each keyword costs time
 
 
 # For each signature, the outputs for each set of float values that the spec has accepted. A float may be new on
@@ -52,15 +53,16 @@ def signature(operator: Operator, arguments: Arguments) -> tuple[tuple[Any, ...]
     key: list[Any] = [operator, torch.get_default_dtype()]
     floats = []
     for value in arguments:
-        if value is None:
-            key.append(None)
-        elif isinstance(value, torch.Tensor):
-            key.append((value.shape, value.stride(), value.dtype, value.device))
-        elif type(value) is float:
+        kind = type(value)
+        if value is None or kind is str:
+            key.append(value)
+        elif kind is float:
             key.append(float)
             floats.append(value)
+        elif isinstance(value, torch.Tensor):
+            key += (torch.Tensor, value.shape, value.stride(), value.dtype, value.device)
         else:
-            key.append((type(value), value))
+            key.append((kind, value))
     if "device" in operator.parameters:
         key.append(_device_meant(arguments[operator.parameters.index("device")]))
     return tuple(key), tuple(floats)
@@ -90,7 +92,7 @@ def allocate(operator: Operator, arguments: Arguments) -> Sequence[torch.Tensor]
     except (TypeError, RuntimeError):  # a list or a sparse tensor, say: the spec accepts it or says why not
         key = None
     if key is not None and accepted and (layouts := accepted.get(floats)):
-        return [layout.allocate() for layout in layouts]
+        return [layouts[0].allocate()] if len(layouts) == 1 else [layout.allocate() for layout in layouts]
     outputs = as_tuple(operator.infer(**operator.named(arguments)))
     if key is not None:
         if len(_layouts) >= _CACHED_SIGNATURES:

@@ -21,7 +21,7 @@ def register(operator: Operator, name: str, kernel_map: Mapping[str, call.Launch
     bind = binder(operator)  # the dispatcher leaves out arguments that have their default value
 
     def run(*args: Any) -> Any:
-        with call.without_autocast():
+        with torch.no_grad(), call.without_autocast():
             return call.call(operator, bind(args, {}), kernel_map=kernel_map)
 
     def infer(*args: Any) -> Any:

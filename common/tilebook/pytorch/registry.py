@@ -28,11 +28,11 @@ class Registry:
     def function(self, operator: Operator) -> Callable[..., Any]:
         with self._lock:
             if operator not in self._functions:
-                name = self.free_name(_names(operator))
+                name = self._free_name(_names(operator))
                 self._namespace[name] = self._functions[operator] = make_function(operator, name)
             return self._functions[operator]
 
-    def free_name(self, candidates: Iterable[str]) -> str:
+    def _free_name(self, candidates: Iterable[str]) -> str:
         registered = getattr(torch.ops, NAMESPACE)
         return next(
             name

@@ -13,19 +13,16 @@ from tilebook.core.contract import Operator
 from tilebook.errors import SetupError
 
 _SCHEMA_TYPES: dict[frozenset[Any], str] = {
-    frozenset(python_types): name
-    for name, *python_types in [
-        ("Tensor", torch.Tensor),
-        ("SymInt", int),
-        ("float", float),
-        ("Scalar", int, float),
-        ("bool", bool),
-        ("str", str),
-        ("ScalarType", torch.dtype),
-        ("Layout", torch.layout),
-        ("Device", torch.device),
-        ("Device", torch.device, str),
-    ]
+    frozenset({torch.Tensor}): "Tensor",
+    frozenset({int}): "SymInt",
+    frozenset({float}): "float",
+    frozenset({int, float}): "Scalar",
+    frozenset({bool}): "bool",
+    frozenset({str}): "str",
+    frozenset({torch.dtype}): "ScalarType",
+    frozenset({torch.layout}): "Layout",
+    frozenset({torch.device}): "Device",
+    frozenset({torch.device, str}): "Device",
 }
 _ITEM_TYPES = {int: "SymInt", float: "float", bool: "bool"}
 

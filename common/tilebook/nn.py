@@ -1,0 +1,6 @@
+"""Modules that run our operators, and a way to put them into a Hugging Face model."""
+
+from tilebook.pytorch.huggingface import SwapReport, swap_mlps
+from tilebook.pytorch.modules import FeedForward, PReLU
+
+__all__ = ["FeedForward", "PReLU", "SwapReport", "swap_mlps"]
