@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from emu.support import ROWS, load, run
+from tilebook.ascend import sim
 from tilebook.emu import KernelFault, KernelWarning, host_kernels
 
 X = torch.arange(1.0, 81).reshape(10, 8) / 16
@@ -104,6 +105,14 @@ FAULTS = {
         says=r"\[8:12, 0:8\] of `out`",
     ),
     "slice with no start": Case("bounds", "out[{|0}:4, :] = x[0:4, :]  # <-\nout[4:10, :] = x[4:10, :]", X),
+    "loop that counts down": Case(
+        "bounds",
+        """
+        for i in pypto.loop({9, -1, -1|10}):  # <-
+            out[i : i + 1, :] = x[i : i + 1, :] + 1.0
+        """,
+        X + 1,
+    ),
     "move of another shape": whole("bounds", "{t[:, 0:4]|t} + 1.0", X + 1),
     "index out of range": whole(
         "bounds", "pypto.gather(t, 1, pypto.full([10, 8], {8|7}, DT_INT32))", X[:, 7:].expand(10, 8)
@@ -197,7 +206,7 @@ FAULTS = {
         "overlap",
         """
         for i in pypto.loop(2{|, submit_before_loop=True}):
-            out[:] = x[0:10, :] + pypto.full([10, 8], i, DT_FP32)  # <-
+            out[:] = pypto.tril(x[0:10, :] + 1.0, i * 8)  # <-
         """,
         X + 1,
     ),
@@ -215,7 +224,7 @@ FAULTS = {
     ),
     "value returned": Case("rebound", "{return|out[:] =} x[0:10, :] + 1.0  # <-", X + 1),
     "write to a view": Case(
-        "view-write", "part = out[0:10, :]\n{part[:]|out[0:10, :]} = x[0:10, :] + 1.0  # <-", X + 1
+        "view-write", "{part = out[0:10, :]|}\n{part[:]|out[0:10, :]} = x[0:10, :] + 1.0  # <-", X + 1
     ),
     "counter": Case(
         "python-state",
@@ -244,7 +253,7 @@ FAULTS = {
         total = pypto.zeros(10, 8)
         for i in pypto.loop(2):
             total{|[:]} = total + x[0:10, :]  # <-
-        out[:] = total
+        pypto.assemble(total, [0, 0], out)
         """,
         2 * X,
         says="`total` is carried",
@@ -258,7 +267,7 @@ FAULTS = {
                 total{|[:]} = x[0:10, :] + 0.0
             else:
                 total{|[:]} = total + x[0:10, :]  # <-
-        out[:] = total
+        pypto.assemble(total, [0, 0], out)
         """,
         3 * X,
     ),
@@ -307,7 +316,7 @@ WARNINGS = {
         """
         LOOP
             TAIL
-            pypto.assemble({pypto.sigmoid(t) * t|t * pypto.sigmoid(t)}, [i * 4, 0], out)  # <-
+            pypto.assemble({pypto.sigmoid(t) * t|t / (pypto.exp(-t) + 1.0)}, [i * 4, 0], out)  # <-
         """,
         X * X.sigmoid(),
     ),
@@ -321,7 +330,7 @@ WARNINGS = {
                 if pypto.is_loop_begin(j):
                     total[:] = t + 0.0
                 else:
-                    pypto.assemble({total + t|t + total}, [i * 4, 0], out)  # <-
+                    pypto.assemble({total|pypto.view(total, [4, 8], [0, 0], valid_shape=t.valid_shape)} + t, [i * 4, 0], out)  # <-
         """,
         2 * X,
     ),
@@ -351,12 +360,28 @@ WARNINGS = {
         """,
         X + 1,
     ),
+    "overlap in one loop body": Case(
+        "overlap", "out[0:{6|5}, :] = x[0:{6|5}, :] + 1.0\nout[5:10, :] = x[5:10, :] + 1.0  # <-", X + 1
+    ),
+    "state changed by a helper": Case(
+        "python-state",
+        """
+        steps = [0]
+        for i in {pypto.loop|range}(3):  # <-
+            count(steps)
+        out[:] = x[0:10, :] * steps[0]
+        """,
+        3 * X,
+        before="def count(steps): steps[0] += 1",
+    ),
     "iteration reads an earlier one": Case(
         "loop-order",
         """
         out[0:1, :] = x[0:1, :] + 0.0
         for i in pypto.loop(1, n{|, submit_before_loop=True}):
-            out[i : i + 1, :] = out[i - 1 : i, :] + x[i : i + 1, :]  # <-
+            total = out[i - 1 : i, :] + x[i : i + 1, :]  # <-
+            for _ in pypto.loop(1):
+                out[i : i + 1, :] = total + 0.0
         """,
         X.cumsum(0),
     ),
@@ -405,6 +430,16 @@ WARNINGS = {
         target[0:10, :] = x[0:10, :] + 1.0  # <-
         """,
         X + 1,
+    ),
+    "value moved from another loop body": Case(
+        "stale-move",
+        """
+        total = pypto.zeros(10, 8)
+        for i in pypto.loop(2):
+            total[:] = total + x[0:10, :]
+        {out[:] = total|pypto.assemble(total, [0, 0], out)}  # <-
+        """,
+        2 * X,
     ),
     "whole dynamic tensor": Case("dynamic-operand", "out[:] = x{|[0:10, :]} + 1.0  # <-", X + 1),
     "reciprocal": whole("reciprocal", "{1.0|pypto.ones(10, 8)} / t", 1 / X),
@@ -514,6 +549,13 @@ def test_mended_twin_is_silent_and_right(name, tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         torch.testing.assert_close(call(case, True, tmp_path), case.wanted)
+
+
+@pytest.mark.parametrize("name", [*FAULTS, *WARNINGS])
+def test_mended_twin_is_right_in_pyptos_interpreter_too(name, tmp_path):
+    case, out = (FAULTS | WARNINGS)[name], torch.full((10, 8), -7.0)
+    sim.interpret(load(tmp_path, case.source(True)), (X.clone(), out), {})
+    torch.testing.assert_close(out, case.wanted)
 
 
 def copy_kernel(folder, annotation, extra=""):

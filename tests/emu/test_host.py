@@ -251,7 +251,7 @@ def boxes(shape):
 def test_the_coarse_write_log_agrees_with_one_time_for_each_element(data, shape):
     log, exact = WriteLog(shape), torch.zeros(shape, dtype=torch.int64)
     for time, box in enumerate(data.draw(st.lists(boxes(shape), max_size=6)), 1):
-        log.add(time, Write(box, Site("", 0), 0, False))
+        log.add(time, Write(box, Site("", 0), 0, 0, False))
         exact[box] = time
         window = data.draw(boxes(shape))
         assert log.times_in(window) == sorted(set(exact[window].flatten().tolist()) - {0})

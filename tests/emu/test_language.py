@@ -75,7 +75,7 @@ def named_axis(x: pypto.Tensor((N, 8), pypto.DT_FP32), out: pypto.Tensor((N, 8),
 
 
 @pypto.frontend.jit
-def options_and_references(x: pypto.Tensor[[13, 8], pypto.DT_FP32], out: pypto.Tensor(), config=Config()):  # noqa: B008
+def options_and_references(x: pypto.Tensor[[13, 8], pypto.DT_FP32], out: pypto.Tensor(), config=Config()):
     pypto.set_vec_tile_shapes(4, 8)
     out.move(imported_exp(BY_NAME[config.name](x)) * config.scale)
 
@@ -132,6 +132,16 @@ def scoped_options(x: pypto.Tensor(), out: pypto.Tensor()):
     out[:] = with_options_of_its_own(x) + float(pypto.get_vec_tile_shapes()[0])
 
 
+SCALE = 2.0
+
+
+@pypto.frontend.jit
+def outer_name_rebound(x: pypto.Tensor(), out: pypto.Tensor()):
+    pypto.set_vec_tile_shapes(4, 8)
+    SCALE = SCALE + 1.0  # noqa: F823  PyPTO's parser reads the global, unlike Python
+    out[:] = x * SCALE
+
+
 def made_in_a_loop():
     kernels = []
     for scale in (2.0, 3.0):
@@ -148,6 +158,7 @@ def made_in_a_loop():
 KERNELS = [
     *(helpers, nested_functions, unrolled, named_axis, options_and_references, scalars_from_data),
     *(temporary_between_loops, input_reshaped_in_place, tile_settings, scoped_options, made_in_a_loop()),
+    outer_name_rebound,
 ]
 
 

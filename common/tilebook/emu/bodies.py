@@ -1,7 +1,7 @@
 """Runs a kernel or a nested frontend.function with the variables that PyPTO's parser would give it."""
 
 import dis
-import functools
+import linecache
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -35,6 +35,10 @@ def call(
         types.CellType(resolved(captured.get(name, cell.cell_contents)))
         for name, cell in zip(code.co_freevars, source.__closure__ or (), strict=True)
     ]
+    # To the parser, `tile = tile * 2` reads the outer `tile`. Python would not, unless the locals come filled in.
+    own = code.co_varnames[code.co_argcount :]
+    if any(name in scope for name in syntax.place(*definition(code)).read_then_set.intersection(own)):
+        code, args = code.replace(co_argcount=len(code.co_varnames)), [*args, *map(scope.get, own)]
     function: Callable[..., Any] = types.FunctionType(code, scope, None, source.__defaults__, tuple(cells))
     run = current.run
     outer, run.body = run.body, Body(code)
@@ -79,7 +83,13 @@ def _check_not_rebound(code: types.CodeType, name: str, given: Tile, final: Any)
     warn("rebound", problem, fix, site)
 
 
-@functools.lru_cache(maxsize=256)
+def definition(code: types.CodeType) -> Site:
+    """The `def` line; the code's own first line is its decorator's."""
+    file, first = code.co_filename, code.co_firstlineno
+    lines = enumerate(linecache.getlines(file)[first - 1 :], first)
+    return Site(file, next((number for number, line in lines if line.lstrip().startswith("def ")), first))
+
+
 def _line_of(code: types.CodeType, opcode: str, name: str | None = None) -> Site:
     """The last line with such an instruction."""
     offset = max(

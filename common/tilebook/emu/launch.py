@@ -2,7 +2,6 @@
 
 import dis
 import functools
-import linecache
 from collections.abc import Mapping
 from types import CodeType
 from typing import Any
@@ -24,7 +23,7 @@ def launch(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
     """Run the call and say what it wrote. A `dry` one leaves the caller's tensors as they were."""
     source = private.source_function(kernel)
     code = source.__code__
-    site = _definition(code)
+    site = bodies.definition(code)
     if any(isinstance(note, str) and "ensor" in note for note in source.__annotations__.values()):
         problem = "the annotations are strings, so PyPTO sees no tensor among the parameters."
         raise fault("argument", problem, "remove `from __future__ import annotations` from this file.", site)
@@ -43,14 +42,6 @@ def launch(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
         written += _unreached_outputs(run, tiles, code, site)
         _check_arguments_use(tiles, code, site)
     return written
-
-
-@functools.lru_cache(maxsize=256)
-def _definition(code: CodeType) -> Site:
-    """The `def` line; the code's own first line is its decorator's."""
-    file, first = code.co_filename, code.co_firstlineno
-    lines = enumerate(linecache.getlines(file)[first - 1 :], first)
-    return Site(file, next((number for number, line in lines if line.lstrip().startswith("def ")), first))
 
 
 def _finished(tile: Tile, dry: bool) -> Written:

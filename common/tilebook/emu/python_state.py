@@ -1,6 +1,8 @@
 """Python variables that a loop carries from one iteration to the next."""
 
+import collections
 import ctypes
+import itertools
 from types import FrameType
 from typing import Any
 
@@ -37,8 +39,8 @@ class LoopWatch:
     def __init__(self, frame: FrameType) -> None:
         self.frame, self.file, place = frame, frame.f_code.co_filename, _place_of(frame)
         self.restated = {name: (frame.f_locals.get(name), line) for name, line in place.restated.items()}
-        own = {name: line for name, line in place.carried.items() if place.loops[0].lineno <= line}
-        self.watched = {name: own[name] for name in own.keys() & place.read_later - self.restated.keys()}
+        self.site, self.watched = Site(self.file, frame.f_lineno), place.read_later - self.restated.keys()
+        self.carried = {name: line for name, line in place.carried.items() if place.loops[0].lineno <= line}
         self.after_first: dict[str, Any] | None = None
 
     def next_iteration(self) -> None:
@@ -52,17 +54,27 @@ class LoopWatch:
             warn("python-state", problem, "give the result a new name.", Site(self.file, line))
 
     def finish(self) -> None:
+        if self.after_first is None:
+            return
         for name, value in self._summaries().items():
-            if self.after_first and value != self.after_first[name]:
+            if value != self.after_first[name]:
                 problem = f"`{name}` changes from one iteration to the next and is used after the loop. But {_ONCE}."
-                raise fault("python-state", problem, _FIX, Site(self.file, self.watched[name]))
+                if name in self.carried:
+                    raise fault("python-state", problem, _FIX, Site(self.file, self.carried[name]))
+                warn("python-state", problem, _FIX, self.site)
 
     def _summaries(self) -> dict[str, Any]:
-        variables = {**self.frame.f_globals, **self.frame.f_locals} if self.watched else {}
-        return {name: _summary(variables.get(name)) for name in self.watched}
+        variables = collections.ChainMap(self.frame.f_locals, self.frame.f_globals)
+        return {name: _summary(variables.get(name), name in self.carried) for name in self.watched}
 
 
-def _summary(value: Any) -> Any:
+def _summary(value: Any, is_carried: bool) -> Any:
+    """Enough of a value to see it change. A container can be changed where the loop's own lines do not show it."""
     if isinstance(value, list | set | dict):
-        return len(value)
-    return repr(value) if isinstance(value, int | float | str) else getattr(value, "form", None)
+        items = itertools.islice(value.values() if isinstance(value, dict) else value, 64)
+        return len(value), [repr(item) for item in items if isinstance(item, int | float)]
+    if not is_carried:
+        return None
+    if hasattr(value, "form"):
+        return value.form
+    return _summary(vars(value), True) if hasattr(value, "__dict__") else repr(value)

@@ -56,6 +56,7 @@ class Run:
     outer_settings: list[dict[str, Any]] = field(default_factory=list)  # one for each open pypto.options
     clock: int = 0  # counts writes to memory
     barrier: int = 0  # the clock at the last submit_before_loop: the writes up to it have landed
+    graph: int = 0  # goes up wherever a loop begins, turns or ends, as PyPTO starts a new graph there
     had_empty_loop: bool = False
     had_condition: bool = False
     arguments: list[Tile] = field(default_factory=list)

@@ -70,6 +70,13 @@ class Place:
         return {name for name, changes in first.items() if not changes}
 
     @functools.cached_property
+    def read_then_set(self) -> set[str]:
+        """The variables that this function assigns to, but reads first."""
+        uses = [use for statement in self.function.body for use in _uses(statement)] if self.function else []
+        set_first = {use.name: use.changes for use in reversed(uses)}
+        return {use.name for use in uses if use.changes and not set_first[use.name]}
+
+    @functools.cached_property
     def carried(self) -> dict[str, int]:
         """What the loops around this line change after reading it, and where. Those that the line reads come first."""
         found: dict[str, int] = {}

@@ -82,6 +82,7 @@ class Tile(pypto.Tensor):
         self.data, self.junk = data, junk
         self.static = tuple(data.shape if static is None else static)
         self.born = current.run.iteration
+        self.graph = current.run.graph  # the one that last gave it values
         self.step = -1  # the number of the step of the trace that made it
 
     def numbered(self, step: Step | None = None) -> Tile:

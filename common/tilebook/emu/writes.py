@@ -23,6 +23,7 @@ class Write(NamedTuple):
     box: Box
     site: Site
     depth: int  # how many loops were open
+    graph: int
     whole: bool  # by `tensor[:] = ...`, whose order PyPTO tracks by itself
 
 

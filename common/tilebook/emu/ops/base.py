@@ -108,7 +108,7 @@ def _check_order(tile: Tile, writes: list[int]) -> None:
     run, outer = current.run, tile.born.loop
     assert tile.log
     for write in writes:
-        _, site, depth, whole = tile.log.writes[write]
+        _, site, depth, _, whole = tile.log.writes[write]
         if whole or write <= run.barrier:
             continue
         if run.races_with(write):

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tilebook.emu.faults import user_frame
+from tilebook.emu.faults import fault, user_frame
 from tilebook.emu.ops.base import misuse, stands_for
 from tilebook.emu.python_state import LoopWatch, divergence
 from tilebook.emu.scalar import Scalar, branch, combine, form_of, value_of
@@ -22,6 +22,9 @@ class Index(Scalar):
 @stands_for("loop")
 def loop(*bounds: Any, submit_before_loop: bool = False, **for_the_compiler: Any) -> Iterator[Scalar]:
     run = current.run
+    if len(bounds) == 3 and value_of(bounds[2]) < 1:
+        problem = f"pypto.loop only counts up: with a step of {bounds[2]} its body does not run."
+        raise fault("bounds", problem, "count up, and use `last - index` in the body.")
     values = range(*map(value_of, bounds))
     watch = LoopWatch(user_frame())
     outer, settings = run.iteration, run.settings
@@ -34,6 +37,7 @@ def loop(*bounds: Any, submit_before_loop: bool = False, **for_the_compiler: Any
         for value in values:
             run.trace.position, run.settings = step.then("body"), settings
             run.iteration, record.iteration_began = Iteration(record), run.clock
+            run.graph += 1
             if submit_before_loop:
                 run.barrier = run.clock
             yield Index(value, hash(("index", step.number)), values)
@@ -48,7 +52,7 @@ def loop(*bounds: Any, submit_before_loop: bool = False, **for_the_compiler: Any
         raise divergence("the loop") from None
     finally:
         run.loops.pop()
-        run.iteration, run.settings = outer, settings
+        run.iteration, run.settings, run.graph = outer, settings, run.graph + 1
 
 
 def _is_at(end: int, index: Any) -> Scalar:

@@ -87,7 +87,11 @@ def move(target: Tile, value: Tile) -> None:
             current.run.iteration.on_exit.setdefault(id(target), reset)
         target.data, target.static, target.junk, target.dynamic = value.data, value.static, value.junk, value.dynamic
         target.blank, target.used, target.shared, target.log = False, False, True, None
+        target.graph = current.run.graph
         return
+    if value.graph != current.run.graph:
+        problem = f"this value was made in another loop body. PyPTO's interpreter then leaves {target.label} unwritten."
+        warn("stale-move", problem, "use pypto.assemble with offsets of 0.")
     if value.reshaped_in_place:
         _warn_of_inplace_reshape()
     if value.static[1:] != target.static[1:] or value.dim != target.dim:
@@ -101,10 +105,9 @@ def _reset_valid_shape(tile: Tile, static: Sequence[int], valid: Sequence[int], 
         cause = "a valid shape does not outlive the loop body that assigns it, so later reads take"
         fix = "read it through `pypto.view(tensor, shape, [0, 0], valid_shape=...)`."
         reset = fitted(tile, valid, cause, fix)
-        tile.data, tile.junk = (
-            reset.data,
-            reset.junk if tile.junk else reset.junk and reset.junk._replace(site=moved_at),
-        )
+        if reset.junk and not tile.junk:
+            reset.junk = reset.junk._replace(site=moved_at)
+        tile.data, tile.junk = reset.data, reset.junk
 
 
 def _laid_out_like(target: Tile, value: Tile) -> Tile:
@@ -203,15 +206,20 @@ def log_write(target: Tile, box: Box, whole: bool) -> None:
     run = current.run
     run.clock += 1
     target.log = target.log or WriteLog(target.static)
-    target.log.add(run.clock, Write(box, here(), len(run.loops), whole))
-    target.blank = target.used = False
+    target.log.add(run.clock, Write(box, here(), len(run.loops), run.graph, whole))
+    target.blank, target.used, target.graph = False, False, run.graph
 
 
 def _check_overlap(target: Tile, value: Tile, box: Box, whole: bool) -> None:
     if not target.log:
         return
-    for time in filter(current.run.races_with, target.log.times_in(box)):
+    for time in target.log.times_in(box):
         other = target.log.writes[time]
+        if other.graph == current.run.graph and not (whole or other.whole):
+            problem = f"this writes over part of what {other.site} wrote, and PyPTO does not promise their order."
+            warn("overlap", problem, "write each element once, or put the second write in a later loop.")
+        if not current.run.races_with(time):
+            continue
         both = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(box, other.box, strict=True))
         ours = tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(both, box, strict=True))
         problem = (
