@@ -43,8 +43,9 @@ def norm_kernel(
     for start in range(0, WIDTH, BLOCK):
         inside = start + lane < WIDTH
         centred = tl.where(inside, load_or_zero(x + (start + lane) * x_strides[1], inside) - guess, 0.0)
-        miss += tl.sum(centred) / WIDTH
-        square += tl.sum(centred * centred) / WIDTH
+        miss += tl.sum(centred)
+        square += tl.sum(centred * centred)
+    miss, square = tl.div_rn(miss, 1.0 * WIDTH), square / WIDTH  # exact for a constant row, which must give 0
     scale = tl.rsqrt(tl.maximum(square - miss * miss, 0.0) + eps)
     if square > 1e30:  # the squares may have overflowed: take them again, shrunk by 2^-80
         for start in range(0, WIDTH, BLOCK):
@@ -128,7 +129,7 @@ def few_tokens_kernel(
     tl.store(out + token[None, :] * outputs + output, y, mask)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens"])  # one compiled kernel for every batch size
 def many_tokens_kernel(
     out: tl.tensor, x: tl.tensor, weights: tl.tensor, bias: tl.tensor, gate_bias: tl.tensor,
     tokens: tl.tensor, outputs: tl.tensor, depth: tl.tensor, ACTIVATION: tl.constexpr, GATE: tl.constexpr,

@@ -21,11 +21,23 @@ def python_without(modules, tmp_path, *arguments):
     return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
 
 
-def test_every_sample_passes_without_pypto(cuda, tmp_path):
-    arguments = "-m", "tilebook", "check", "--run_mode", "cuda", "--shape", "8x24x9", "--dtype", "bf16"
-    done = python_without(["pypto", "platformdirs"], tmp_path, *arguments)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("PASS") >= 8
+CHECK_EVERY_OPERATOR = """
+import torch
+from tilebook import ops
+from tilebook.check.verify import verify
+from tilebook.cuda import backend
+from tilebook.spec import Case
+
+for name in "silu", "gelu", "swiglu", "geglu", "softmax", "linspace", "prelu", "ffn":
+    operator = getattr(ops, name).operator
+    arguments = operator.arguments(Case("small", (8, 24, 9)), torch.bfloat16, backend.device())
+    print(verify(operator, arguments, "cuda").problem or "PASS")
+"""
+
+
+def test_every_operator_passes_without_pypto(cuda, tmp_path):
+    done = python_without(["pypto", "platformdirs"], tmp_path, "-c", CHECK_EVERY_OPERATOR)
+    assert done.stdout.split() == ["PASS"] * 8, done.stdout + done.stderr
 
 
 def test_a_sample_runs_as_a_script_without_pypto(cuda, tmp_path):

@@ -29,6 +29,7 @@ def measure(operator: Operator, arguments: Arguments) -> Measurement:
     device, dtype = outputs[0].device, outputs[0].dtype
     traffic, written = operator.bytes_moved(arguments, outputs), operator.bytes_moved((), outputs)
     del outputs
+    torch.cuda.empty_cache()  # what the check left behind: each case then starts from fresh memory
 
     with torch.cuda.device(device):
         runs = {"ours": lambda: call.call(operator, arguments), **_peers(lambda: operator.eager(**named))}

@@ -52,8 +52,8 @@ def gpu(device: torch.device) -> Gpu:
 class Launch:
     """A kernel with its grid and all the arguments that follow from shapes: Launch(kernel, 8, n=n, BLOCK=1024)(out, x).
 
-    kernel[grid](...) works out on every launch which compiled variant fits the arguments, and that is two thirds of
-    its host time. Here only the tensors change, so their dtypes and alignments are enough to find it again. A number
+    kernel[grid](...) works out on every launch which compiled variant fits the arguments, which takes most of its
+    host time. Here only the tensors change, so their dtypes and alignments are enough to find it again. A number
     may be passed with them if its parameter has a type and, for an integer, is listed in do_not_specialize.
     """
 
