@@ -32,11 +32,11 @@ def gelu(x: pypto.Tensor) -> pypto.Tensor:
     The tail itself is Φ(-a) = exp(-a²/2) * P(a) / Q(a). P and Q are our minimax fit on [0, 13.5], good to 4e-7
     relative; their coefficients are all positive, so nothing cancels. Past a = 15 the exponential is 0.
     """
-    a = pypto.minimum(pypto.abs(x), 15.0)
+    size = pypto.abs(pypto.minimum(x, 15.0))  # the minimum keeps inf * 0 away from +inf
+    a = pypto.minimum(size, 15.0)
     ratio = ((a * 0.398892331 + 2.80542146) * a + 8.51214188) * a + 11.7891883
     ratio = ratio / ((((a + 7.02716842) * a + 22.4185597) * a + 35.8366905) * a + 23.5783852)
-    tail = pypto.exp(a * a * -0.5) * ratio * pypto.minimum(x, 15.0)  # the minimum keeps inf * 0 away
-    return pypto.maximum(tail, x - tail)  # x * Φ(-|x|) below zero, x - x * Φ(-x) above
+    return pypto.maximum(x, 0.0) - pypto.exp(x * x * -0.5) * ratio * size  # x * Φ(x) = max(x, 0) - |x| * Φ(-|x|)
 
 
 def in_memory_order(out: torch.Tensor, *inputs: torch.Tensor) -> list[torch.Tensor]:

@@ -34,7 +34,7 @@ def gelu_tanh(x: pypto.Tensor) -> pypto.Tensor:
 
 
 # Each formula, with the number of fp32 tiles that it keeps live at once.
-FORMULAS = {"silu": (silu, 2), "gelu": (gelu, 4), "gelu_tanh": (gelu_tanh, 2)}
+FORMULAS = {"silu": (silu, 2), "gelu": (gelu, 5), "gelu_tanh": (gelu_tanh, 2)}
 
 
 def activate(x: pypto.Tensor, up: pypto.Tensor | None, out: pypto.Tensor, formula: str, tiling: Tiling) -> None:
@@ -44,11 +44,11 @@ def activate(x: pypto.Tensor, up: pypto.Tensor | None, out: pypto.Tensor, formul
     pypto.set_pass_options(vec_nbuffer_setting={-2: 1, -1: tiling.merge})
     # Nothing overlaps the work on a task's last tile, so that should be its short one. PyPTO runs the tiles of a
     # task in reverse, so the short one is written first.
-    short = tiling.columns % tiling.tile_columns
-    parts = [(offset, length) for offset, length in ((0, short), (short, tiling.columns - short)) if length]
+    ends = range(tiling.columns, 0, -tiling.tile_columns)
+    tiles = [(max(end - tiling.tile_columns, 0), min(end, tiling.tile_columns)) for end in reversed(ends)]
 
     for block in pypto.loop(0, size, tiling.columns):
-        for offset, length in parts:
+        for offset, length in tiles:  # a Python loop, unrolled at compile time
             at = [0, pypto.min(block + offset, size - 1)]  # even an empty view must start inside its tensor
             valid = [1, pypto.min(pypto.max(size - block - offset, 0), length)]
             y = FORMULAS[formula][0](to_fp32(pypto.view(x, [1, length], at, valid_shape=valid)))

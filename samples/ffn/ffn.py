@@ -42,7 +42,8 @@ class Tiling:
     down_columns: int
     token_kb: int  # of tokens in each load into L1
     weight_kb: int
-    cube_merge: int  # cube tiles in one task
+    up_merge: int  # cube tiles in one task
+    down_merge: int
     reuse: int  # cube tiles that share one load of the tokens
     vector_rows: int
     vector_merge: int
@@ -66,7 +67,8 @@ def ffn_kernel(
 ):
     tokens, hidden = x.shape
     pypto.set_pass_options(
-        cube_nbuffer_setting={-1: tiling.cube_merge},
+        # The keys count the kinds of cube task in order: up, gate if there is one, down. -1 is the default.
+        cube_nbuffer_setting={-1: tiling.up_merge, 1 + ("gate" in form.given): tiling.down_merge},
         cube_l1_reuse_setting={-1: tiling.reuse},
         vec_nbuffer_setting={-2: 1, -1: tiling.vector_merge},
     )
@@ -162,12 +164,14 @@ def choose_tiling(tokens: int, hidden: int, inner: int, projections: int, dtype:
             and t.rows % 16 == t.up_columns % 16 == t.down_columns % 16 == 0
         )
 
-    rule = Tiling(
-        rows, columns(inner, projections), columns(hidden, 1), 256, 256, 1, 1, min(rows, 32), max(rows // 32, 1)
-    )
+    up_columns = columns(inner, projections)
+    # A task costs half as much again as a lone tile's loads, so tiles are merged; past five the cores end unevenly.
+    up_merge = min(ceil_div(ceil_div(inner, up_columns) * projections * blocks, chip.CUBE_CORES), 5)
+    rule = Tiling(rows, up_columns, columns(hidden, 1), 256, 256, up_merge, 1, 1, min(rows, 32), max(rows // 32, 1))
     widths = (32, 48, 64, 96, 128, 176, 208, 240, 256)
     vary = {
-        "cube_merge": (1, 2, 3, 4),
+        "up_merge": (1, 2, 3, 4, 5, 6, 8),
+        "down_merge": (1, 2, 3),
         "reuse": (1, 2, 4),
         "vector_merge": (1, 2, 4, 8, 16),
         "up_columns": widths,

@@ -62,13 +62,15 @@ def _figure(report: str, label: str) -> float:
 
 
 def _add_timeline(total: Modelled, call: KernelCall, result: Compiled) -> None:
-    names = {theirs.upper(): ours for theirs, ours in PIPES.items()} | {"VECTOR_ALU": "vector"}
-    for core in json.loads(_read(call, result, "pipe.swim.json")):
-        label = f"{'cube' if core['coreType'] == 'AIC' else 'vector'} {core['blockIdx']}"
-        for pipe, events in core.get("pipeLogs", {}).items():
-            if pipe in names:
-                total.spans += [
-                    (label, names[pipe], total.cycles + e["execStart"], total.cycles + e["execEnd"]) for e in events
-                ]
-    for event in json.loads(_read(call, result, "pefetto.trace.json"))["traceEvents"]:  # PyPTO's spelling
-        total.trace.append({**event, "ts": event["ts"] + total.cycles} if "ts" in event else event)
+    """From the trace, where each core is a process and each pipe a thread. The swimlane files stop at 500,000 cycles."""
+    events = json.loads(_read(call, result, "pefetto.trace.json"))["traceEvents"]  # PyPTO's spelling
+    pipes = {theirs.upper(): ours for theirs, ours in PIPES.items()} | {"VECTOR_ALU": "vector"}
+    names = {(e["pid"], e.get("tid")): e["args"]["name"] for e in events if e["ph"] == "M" and "name" in e["args"]}
+    for event in events:
+        if "ts" in event:
+            event["ts"] += total.cycles
+        pipe = pipes.get(names.get((event.get("pid"), event.get("tid")), ""))
+        if pipe and event["ph"] == "X" and event["name"] != "Pipe Init":
+            core = names[event["pid"], None].replace("AIC_", "cube ").replace("AIV_", "vector ")
+            total.spans.append((core, pipe, event["ts"], event["ts"] + event["dur"]))
+    total.trace += events

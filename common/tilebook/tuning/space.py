@@ -9,7 +9,7 @@ from tilebook.ascend import chip
 # A frozen dataclass of ints, bools and strings. Not a NamedTuple, which PyPTO's parser turns into a plain tuple.
 T = TypeVar("T")
 
-MOST_MERGED = 24  # tiles in one task; much larger tasks risk overflowing the core's 32 KB scalar stack
+MOST_MERGED = 32  # tiles in one task; much larger tasks risk overflowing the core's 32 KB scalar stack
 _ALIGN = chip.ALIGN_BYTES // 2  # elements: 32 bytes of the narrowest float
 _BURST = 256  # elements: flat blocks start on the 512-byte boundaries that memory moves fastest from
 
@@ -56,10 +56,15 @@ def spread_rows(rows: int, width: int, tile_elements: int, example: Tiling | Non
     return dataclasses.replace(_spread(rows, most, most_merged, tiling, tile_elements), example=example)
 
 
-def spread_flat(size: int, tile_elements: int, example: Tiling | None = None) -> Space[Tiling]:
-    """Share the elements of one long row among the vector cores, in tiles of at most `tile_elements`."""
+def spread_flat(
+    size: int, tile_elements: int, width: int | None = None, example: Tiling | None = None
+) -> Space[Tiling]:
+    """Share `size` elements among the vector cores, in tiles of one row. No block is longer than a row's `width`."""
 
     def tiling(step: int, tile: int) -> Tiling:
+        if width:  # equal blocks, so that none of a row's is nearly empty
+            step = ceil_div(width, ceil_div(width, step * _BURST) * _BURST)
+            tile = min(tile, step)
         return Tiling(1, step * _BURST, 1, tile * _BURST, ceil_div(step, tile))
 
     space = _spread(ceil_div(size, _BURST), tile_elements // _BURST, MOST_MERGED, tiling, tile_elements)
