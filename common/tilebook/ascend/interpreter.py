@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 from tilebook.core.folders import cache_folder
+from tilebook.environment.imports import release
 from tilebook.errors import SetupError
 
 
@@ -26,6 +27,11 @@ def require_compiler() -> str:
             "`dnf install gcc-c++`), or use `--run_mode emu`, which compiles nothing."
         )
     return compiler
+
+
+def language(torch_version: str) -> tuple[str, str]:
+    """The C++ standard that this torch's headers demand, and the oldest g++ that has it."""
+    return ("c++20", "11.1") if release(torch_version) >= (2, 14) else ("c++17", "9.4")
 
 
 @functools.cache
@@ -69,8 +75,9 @@ def _compile(compiler: str, pypto_lib: Path, target: Path) -> None:
     import torch
 
     torch_root, source = Path(torch.__file__).parent, pypto_lib / "calculator"
+    standard, oldest = language(torch.__version__)
     # -O0 builds soonest and costs little at run time, since the arithmetic happens inside libtorch.
-    command = [compiler, "-std=c++17", "-O0", "-s", "-w", "-shared", "-fPIC", "-D__DEVICE__", "-o", str(target)]
+    command = [compiler, f"-std={standard}", "-O0", "-s", "-w", "-shared", "-fPIC", "-D__DEVICE__", "-o", str(target)]
     command.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
     for include in torch_root / "include", torch_root / "include/torch/csrc/api/include", source / "include":
         command += ["-isystem", str(include)]
@@ -81,5 +88,5 @@ def _compile(compiler: str, pypto_lib: Path, target: Path) -> None:
         cause = next((line for line in done.stderr.splitlines() if "error" in line), done.stderr[-500:])
         raise SetupError(
             f"g++ could not build PyPTO's interpreter against torch {torch.__version__}: {cause}\n"
-            "It needs g++ 9.4 or later and 3 GB of memory. `--run_mode emu` needs no build."
+            f"It needs g++ {oldest} or later and 3 GB of memory. `--run_mode emu` needs no build."
         )

@@ -64,10 +64,11 @@ def pypto_release() -> str:
 def compiler() -> str:
     path = interpreter.require_compiler()
     version = subprocess.run([path, "-dumpfullversion", "-dumpversion"], capture_output=True, text=True).stdout.strip()
-    if imports.release(version) < (9, 4):
+    _, oldest = interpreter.language(imports.installed_version("torch") or "")
+    if imports.release(version) < imports.release(oldest):
         raise SetupError(
-            f"{path} is version {version or 'unknown'}, and torch's headers need 9.4 or later. Put a newer g++ first "
-            "on PATH."
+            f"{path} is version {version or 'unknown'}, and torch's headers need {oldest} or later. "
+            "Put a newer g++ first on PATH."
         )
     return f"{version}, {path}"
 
