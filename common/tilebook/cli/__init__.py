@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Callable, Sequence
 
@@ -37,3 +38,6 @@ def plainly(command: Callable[[], int]) -> int:
     except KeyboardInterrupt:
         print("tilebook: interrupted", file=sys.stderr)
         return 130
+    except BrokenPipeError:  # as in `tilebook doctor | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
