@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tilebook import ops
 from tilebook.nn import swap_mlps
 
-# Of the largest logit. fp32 sums in another order differ by about a millionth; the wrong form of GELU by a thousandth.
+# Of the largest logit. fp32 sums in another order differ by about 1e-6, and the wrong form of GELU by 5e-4.
 TOLERANCE = 5e-5
 
 

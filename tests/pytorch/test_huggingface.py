@@ -149,7 +149,7 @@ def test_a_pretrained_model_says_the_same_through_the_pypto_kernel(name, layers,
 
     def counted(kernel, args, kwargs):
         assert kernel is ffn_kernel
-        runs[args[1].data_ptr()] += 1  # each MLP has its own first weight
+        runs[float(args[1].sum())] += 1  # each MLP has its own weights; GPT-2's arrive as copies
         run_kernel(kernel, args, kwargs)
 
     monkeypatch.setattr(emu, "run_kernel", counted)

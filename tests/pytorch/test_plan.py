@@ -1,5 +1,7 @@
 """The planned form."""
 
+import pickle
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -37,6 +39,11 @@ def test_example_tensors_names_and_memory_formats(device):
         assert torch.equal(got, F.prelu(x, weight))
 
 
+def test_a_plan_can_be_saved_with_its_model(device):
+    x = torch.randn(2, 3, device=device)
+    assert_near(pickle.loads(pickle.dumps(ops.Plan(ops.softmax, x, dim=0)))(x), x.softmax(0))
+
+
 def test_roofline_needs_no_device():
     prelu = ops.Plan(ops.prelu, (8, 64, 56, 56), (64,), dtype=torch.bfloat16, device="cuda")
     assert prelu.roofline == (2 * (2 * 8 * 64 * 56 * 56 + 64), 2 * 8 * 64 * 56 * 56)
@@ -67,6 +74,8 @@ def test_tensors_that_do_not_match_are_refused(requires_grad):
         (lambda: ops.Plan(ops.prelu, (2, 3), (4,)), "weight: expected 1 value, or 3"),
         (lambda: ops.Plan(ops.silu, (2, -1)), "x: expected a shape"),
         (lambda: ops.Plan(ops.silu, (2,), dtype=torch.int32), "x: expected a dtype among"),
+        (lambda: ops.Plan(ops.prelu, (2, 3), 3), "weight: expected a shape"),
+        (lambda: ops.Plan(ops.silu, (2,), dtype="bf16"), "dtype: expected a torch.dtype"),
         (lambda: ops.Plan("silu", (2,)), "function: expected one of tilebook.ops"),
         (lambda: ops.Plan(ops.silu, (2,), kernel_map={"gpu": print}), "kernel_map: expected one of .* got 'gpu'"),
         (lambda: ops.Plan(ops.silu, (2,), kernel_map={"cuda": "mine"}), "kernel_map: expected a function"),

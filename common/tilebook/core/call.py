@@ -123,6 +123,12 @@ def _backend(mode: str) -> Callable[[Operator, Launch | None, Sequence[torch.Ten
     return launch_pypto
 
 
+@functools.cache
+def _mode_of(device: torch.device) -> str | None:
+    """Cached, as `device.type` builds a new string each time."""
+    return MODE_OF_DEVICE.get(device.type)
+
+
 def launch(
     operator: Operator,
     outputs: Sequence[torch.Tensor],
@@ -132,8 +138,7 @@ def launch(
 ) -> None:
     """Fill `outputs` on the current stream. `mode` follows the device unless given; `kernel` replaces the sample's."""
     first = outputs[0]
-    if mode is None:
-        mode = "cuda" if first.is_cuda else MODE_OF_DEVICE.get(first.device.type)  # .type is slow
+    mode = mode or _mode_of(first.device)
     if mode is None:
         if first.is_meta:
             return

@@ -14,24 +14,18 @@ def binder(operator: Operator, keyword_only: bool = False) -> Bind:
     A schema takes every argument by position; `keyword_only` holds callers to the `*` of the spec's signature.
     """
     parameters = list(operator.signature.parameters.values())
-    defaults = tuple(p.default for p in parameters)
-    places = {p.name: place for place, p in enumerate(parameters)}
-    required = tuple((place, p.name) for place, p in enumerate(parameters) if p.default is p.empty)
-    least = required[-1][0] + 1 if required else 0
     most = sum(not (keyword_only and p.kind is p.KEYWORD_ONLY) for p in parameters)
+    # For each number of positional arguments: the other parameters with their defaults, and those that have none.
+    rests = [{p.name: None if p.default is p.empty else p.default for p in parameters[n:]} for n in range(most + 1)]
+    required = [[p.name for p in parameters[n:] if p.default is p.empty] for n in range(most + 1)]
 
     def bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         given = len(args)
-        if given > most or (given < least and any(place >= given and name not in kwargs for place, name in required)):
-            return operator.bind(*args, **kwargs)  # raises, and says what is wrong
-        if not kwargs:
-            return args + defaults[given:]
-        values = [*args, *defaults[given:]]
-        for name, value in kwargs.items():
-            place = places.get(name, -1)
-            if place < given:
-                return operator.bind(*args, **kwargs)
-            values[place] = value
-        return tuple(values)
+        if given < len(rests):
+            rest = {**rests[given], **kwargs} if kwargs else rests[given]
+            is_missing = required[given] and any(name not in kwargs for name in required[given])
+            if len(rest) == len(rests[given]) and not is_missing:
+                return args + tuple(rest.values())
+        return operator.bind(*args, **kwargs)  # raises, and says what is wrong
 
     return bind

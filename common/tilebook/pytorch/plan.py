@@ -54,6 +54,13 @@ class Plan:
         self._device = None if device is None else torch.device(device)
 
         dtype = dtype or torch.get_default_dtype()
+        if not isinstance(dtype, torch.dtype):
+            raise DtypeError(f"dtype: expected a torch.dtype, got {dtype!r}")
+        # A plan is copied and pickled by building it again. It keeps no example tensor alive for that.
+        args, kwargs = tuple(map(_on_meta, args)), {name: _on_meta(value) for name, value in kwargs.items()}
+        self._rebuild = functools.partial(
+            Plan, function, *args, dtype=dtype, device=device, kernel_map=self._kernel_map, **kwargs
+        )
         if library.is_factory(operator):
             # Settled now, so that the plan stays the same when PyTorch's defaults change.
             settled = {"dtype": dtype, "device": torch.empty(0, device=device).device}
@@ -62,9 +69,7 @@ class Plan:
         named = operator.named(operator.bind(*args, **kwargs))
         types = schema.parameter_types(operator)
         self._expected = {
-            name: _stand_in(name, value, dtype)
-            for name, value in named.items()
-            if isinstance(value, Tensor) or (isinstance(value, tuple | list) and types[name][-1].startswith("Tensor"))
+            name: _stand_in(name, value, dtype) for name, value in named.items() if _means_tensor(value, types[name])
         }
         self._places = [operator.parameters.index(name) for name in self._expected]
         named |= self._expected
@@ -74,6 +79,9 @@ class Plan:
         self.roofline = Roofline(operator.bytes_moved(tuple(self._arguments), outputs), int(operator.flops(**named)))
         # The outputs for each way that matching tensors have come: an output's strides follow its input's.
         self._layouts: dict[tuple[Any, ...], list[call.Layout]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._rebuild, ()
 
     def __repr__(self) -> str:
         tensors = ", ".join(f"{name}: {list(t.shape)} {t.dtype}" for name, t in self._expected.items())
@@ -132,11 +140,21 @@ class Plan:
                 raise ArgumentError(f"{name}: expected the planned device {device}, got {tensor.device}")
 
 
-def _stand_in(name: str, value: Tensor | Sequence[int], dtype: torch.dtype) -> Tensor:
+def _on_meta(value: Any) -> Any:
+    return torch.empty(value.shape, dtype=value.dtype, device="meta") if isinstance(value, Tensor) else value
+
+
+def _means_tensor(value: Any, types: tuple[str, ...]) -> bool:
+    if len(types) > 1:  # a number or a tensor
+        return isinstance(value, Tensor | tuple | list)
+    return types[0].startswith("Tensor") and value is not None
+
+
+def _stand_in(name: str, value: Any, dtype: torch.dtype) -> Tensor:
     if isinstance(value, Tensor):
-        return torch.empty(value.shape, dtype=value.dtype, device="meta")
-    if not all(isinstance(size, int) and size >= 0 for size in value):
-        raise ArgumentError(f"{name}: expected a shape of ints that are not negative, got {value}")
+        return value
+    if not isinstance(value, tuple | list) or not all(isinstance(size, int) and size >= 0 for size in value):
+        raise ArgumentError(f"{name}: expected a shape, such as (4, 8), or an example tensor, got {value!r}")
     return torch.empty(tuple(value), dtype=dtype, device="meta")
 
 
