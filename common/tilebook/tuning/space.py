@@ -100,7 +100,9 @@ def _spread(
     return Space(
         rule=whole_tiles(steps[0]),
         others=others,
-        fits=lambda t: t.tile_rows * t.tile_columns <= tile_elements and t.tile_columns % _ALIGN == 0,
+        fits=lambda t: (
+            t.tile_rows <= min(tile_elements // t.tile_columns, chip.REDUCE_TILE_ROWS) and t.tile_columns % _ALIGN == 0
+        ),
         shared=whole_tiles(min(ladder, key=rough_cost)),
     )
 

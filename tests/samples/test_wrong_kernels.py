@@ -1,0 +1,122 @@
+"""A PASS is worth something only if wrong kernels fail."""
+
+import pytest
+import torch
+
+from tilebook.check import runner, selection
+from tilebook.check.verify import verify
+from tilebook.core import catalog
+from tilebook.core.contract import Case
+from tilebook.core.dtypes import FLOATS
+
+OPERATORS = {op.name: op for folder in catalog.samples_in(catalog.shipped_folder()) for op in catalog.operators(folder)}
+every_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
+
+
+def problem(name, dtype, spoil=None, case=None, **changes):
+    """What the check says of a perfect kernel that is given `changes`, or whose result `spoil(out, right)` writes."""
+    operator = OPERATORS[name]
+    arguments = operator.arguments(case or operator.cases[0], dtype)
+    named = {k: v.double() if isinstance(v, torch.Tensor) else v for k, v in operator.named(arguments).items()}
+    changed = {key: change(named) if callable(change) else change for key, change in changes.items()}
+    right = operator.reference(**named | changed)
+    return verify(operator, arguments, run=lambda outputs: (spoil or torch.Tensor.copy_)(outputs[0], right)).problem
+
+
+def drop_tail(out, right):
+    out.view(-1)[:-1] = right.reshape(-1)[:-1]
+
+
+def one_bad_element(out, right):
+    out.copy_(right)
+    out.view(-1)[right.abs().argmax()] *= 1.2
+
+
+@every_float
+@pytest.mark.parametrize("name", OPERATORS)
+def test_only_the_right_values_pass(name, dtype):
+    assert problem(name, dtype) is None
+    assert problem(name, dtype, lambda out, right: out.zero_())
+    assert problem(name, dtype, lambda out, right: out.fill_(right.mean()))
+    assert "nothing was written in 1 of" in problem(name, dtype, drop_tail)
+    assert "in 1 of" in problem(name, dtype, one_bad_element)
+
+
+@every_float
+@pytest.mark.parametrize("name", ["gelu", "geglu"])
+def test_the_other_gelu_form_fails(name, dtype):
+    assert problem(name, dtype, approximate="tanh")
+    assert problem(name, dtype, case=Case("tanh", (4000,), approximate="tanh"), approximate="none")
+
+
+@every_float
+def test_gate_and_up_swapped_fail(dtype):
+    for name in "swiglu", "geglu":
+        assert problem(name, dtype, gate=lambda a: a["up"], up=lambda a: a["gate"])
+    assert problem(
+        "ffn", dtype, up_fc_weight=lambda a: a["gate_up_proj_weight"], gate_up_proj_weight=lambda a: a["up_fc_weight"]
+    )
+
+
+@every_float
+def test_the_wrong_axis_fails(dtype):
+    assert problem("softmax", dtype, dim=0)
+    by_last_axis = lambda out, right: out.copy_(right.transpose(1, 2))  # noqa: E731
+    assert problem("prelu", dtype, by_last_axis, Case("cube", (5, 5, 5)), x=lambda a: a["x"].transpose(1, 2))
+
+
+@every_float
+def test_ffn_with_a_part_amiss_fails(dtype):
+    case = next(case for case in OPERATORS["ffn"].cases if case.name == "everything")
+    for change in {"residual_is": "normed_input"}, {"down_proj_bias": None}, {"act_mode": "gelu"}, {"alpha": 1.0}:
+        assert problem("ffn", dtype, case=case, **change), change
+
+
+def test_ffn_with_the_tanh_gelu_fails_in_fp32(monkeypatch):
+    operator = OPERATORS["ffn"]
+    arguments = operator.arguments(Case("gelu", (21, 64, 256), act_mode="gelu"), torch.float32)
+    with monkeypatch.context() as patch:
+        activations = catalog.import_file(operator.folder / "spec.py").ACTIVATIONS
+        patch.setitem(activations, "gelu", lambda h: torch.nn.functional.gelu(h, approximate="tanh"))
+        wrong = operator.reference(**operator.named(arguments))
+    assert not verify(operator, arguments, run=lambda outputs: outputs[0].copy_(wrong)).passed
+
+
+def test_zeros_fail_where_every_value_is_small():
+    assert problem("softmax", torch.float16, lambda out, right: out.zero_(), Case("wide", (4, 8192), x=lambda x: x / 3))
+
+
+def test_storing_nothing_fails_where_nan_is_right():
+    assert "nothing was written" in problem("softmax", torch.float32, lambda *_: None, Case("nan", (), x=[[torch.nan]]))
+
+
+def test_linspace_must_end_exactly_and_keep_its_order():
+    def nudge(index, toward):
+        def spoil(out, right):
+            out.copy_(right)
+            out[index] = torch.nextafter(out[index], torch.tensor(toward))
+
+        return spoil
+
+    assert "an inexact end" in problem("linspace", torch.float32, nudge(-1, 99.0))
+    assert "out of order" in problem(
+        "linspace", torch.float32, nudge(9, 99.0), Case("flat", (99,), start=1, end=1 + 2e-7)
+    )
+
+
+@pytest.mark.parametrize(
+    ("sample", "old", "new"),
+    [
+        ("softmax", "pypto.loop(0, rows, tiling.rows)", "pypto.loop(0, rows - rows % tiling.rows, tiling.rows)"),
+        ("softmax", "pypto.sum(powers, -1, True)", "pypto.sum(powers, 0, True)"),
+        ("activation", "activate(gate, up,", "activate(up, gate,"),
+        ("prelu", "block, block * slope)", "block * slope, block)"),
+        ("linspace", "max((steps - 1) / 2, 1)", "max(steps / 2, 1)"),
+        ("ffn", "project(operand, gate,", "project(operand, up,"),
+    ],
+)
+def test_a_fault_in_the_real_kernel_fails_in_sim(copy_sample, sample, old, new):
+    pytest.importorskip("pypto")
+    operator = catalog.operators(copy_sample(sample, "faulty", (old, new)))[-1]
+    row = runner.check(*selection.checks([operator], "sim")[0], "sim", torch.device("cpu"))
+    assert "worst at" in row["problem"]
