@@ -1,5 +1,6 @@
 """Times one softmax kernel in emu and in PyPTO's interpreter, for docs/emu.md. Not a test: it takes minutes."""
 
+import os
 import time
 
 import pypto
@@ -21,11 +22,16 @@ def softmax(x: pypto.Tensor([pypto.DYNAMIC, WIDTH]), out: pypto.Tensor([pypto.DY
         pypto.assemble(powers / pypto.sum(powers, -1, True), [row, 0], out)
 
 
+def cpu_time():
+    """Of this process and of the worker that interprets, so that other load does not count."""
+    return time.process_time() + os.times().children_user + os.times().children_system
+
+
 def seconds(run_kernel, rows):
     x, out = torch.randn(rows, WIDTH), torch.empty(rows, WIDTH)
-    start = time.perf_counter()
+    start = cpu_time()
     run_kernel(softmax, (x, out), {})
-    elapsed = time.perf_counter() - start
+    elapsed = cpu_time() - start
     torch.testing.assert_close(out, x.softmax(-1), rtol=1e-5, atol=0)
     return elapsed
 

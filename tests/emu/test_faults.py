@@ -6,12 +6,14 @@
 import re
 import textwrap
 import warnings
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pytest
 import torch
 
 from emu.support import ROWS, load, run
+from tilebook import emu
 from tilebook.ascend import sim
 from tilebook.emu import KernelFault, KernelWarning, host_kernels
 
@@ -307,6 +309,7 @@ FAULTS = {
     "output of another dtype": whole("operands", "pypto.cast(t, {DT_FP16|DT_FP32})", X),
     "two-axis broadcast": whole("operands", "t + pypto.ones(1, {1|8})", X + 1),
     "comparison with an int": whole("operands", "pypto.where(t > 0{|.0}, t, 0.0)", X),
+    "fillpad value": whole("operands", "pypto.fillpad(t, 'constant', {1.0|0.0})", X),
     "an error of PyTorch's": whole("operands", "t - pypto.amax(t, {2|1}, True)", X - X[:, 7:]),
 }
 
@@ -330,7 +333,8 @@ WARNINGS = {
                 if pypto.is_loop_begin(j):
                     total[:] = t + 0.0
                 else:
-                    pypto.assemble({total|pypto.view(total, [4, 8], [0, 0], valid_shape=t.valid_shape)} + t, [i * 4, 0], out)  # <-
+                    both = {total|pypto.view(total, [4, 8], [0, 0], valid_shape=t.valid_shape)} + t  # <-
+                    pypto.assemble(both, [i * 4, 0], out)
         """,
         2 * X,
     ),
@@ -479,7 +483,7 @@ WARNINGS = {
     "scalar too large for fp16": whole(
         "scalar-range", "pypto.maximum(t, pypto.cast(pypto.cast(t, DT_FP16) - {1e5|1e4}, DT_FP32))", X
     ),
-    "pad value": whole("pad-value", "pypto.fillpad(t, 'constant', {1.0|0.0})", X),
+    "pad value": whole("pad-value", "pypto.pad(t, [0, 8, 0, 0], 'constant', {1.0|0.0})[:, 0:8] + 0.0", X),
     "cast that the chip lacks": whole(
         "cast-pair", "pypto.cast(pypto.cast(pypto.cast(t, DT_FP16), {DT_BF16|DT_FP32}), DT_FP32)", X
     ),
@@ -556,6 +560,14 @@ def test_mended_twin_is_right_in_pyptos_interpreter_too(name, tmp_path):
     case, out = (FAULTS | WARNINGS)[name], torch.full((10, 8), -7.0)
     sim.interpret(load(tmp_path, case.source(True)), (X.clone(), out), {})
     torch.testing.assert_close(out, case.wanted)
+
+
+def test_the_manual_lists_exactly_the_kinds_that_emu_reports():
+    source = "".join(path.read_text() for path in Path(emu.__file__).parent.rglob("*.py"))
+    manual = (Path(__file__).parents[2] / "docs" / "emu.md").read_text()
+    listed = set(re.findall(r"^\| `([\w-]+)` \| (?:fault|warning|either) ", manual, re.MULTILINE))
+    assert listed == set(re.findall(r'\b(?:fault|warn)\(\s*"([\w-]+)"', source))
+    assert listed - {case.kind for case in (FAULTS | WARNINGS).values()} == {"argument", "aliasing", "cache-key"}
 
 
 def copy_kernel(folder, annotation, extra=""):

@@ -13,6 +13,7 @@ from tilebook.emu.scalar import Scalar, value_of
 from tilebook.emu.state import current, warn
 from tilebook.emu.tile import Tile
 
+_PAD_VALUES = (0, math.inf, -math.inf)
 _PATTERNS = {1: (0, 2), 2: (1, 2), 3: (0, 4), 4: (1, 4), 5: (2, 4), 6: (3, 4), 7: (0, 1)}  # gathermask's start and step
 
 
@@ -82,7 +83,7 @@ def _padded(x: Tile, static: Sequence[int], valid: Sequence[int], mode: str, val
     if mode != "constant":
         raise ValueError(f"the only mode is 'constant', not {mode!r}")
     value = float(value)
-    if value not in (0, math.inf, -math.inf):
+    if value not in _PAD_VALUES:
         problem = f"the chip pads only with 0, inf and -inf. For {value} it writes the dtype's limit of that sign."
         warn("pad-value", problem, "pad with 0 and add the value, or choose elements with pypto.where.")
     if value and not (math.isinf(value) and x.data.is_floating_point()):
@@ -114,4 +115,6 @@ def pad(x: Tile, amounts: Sequence[int], mode: str = "constant", value: float = 
 
 @operation("fillpad")
 def fillpad(x: Tile, mode: str = "constant", value: float = 0.0) -> Tile:
+    if float(value) not in _PAD_VALUES:
+        raise misuse(f"fillpad takes only 0, inf or -inf, not {value}.", "choose elements with pypto.where.")
     return _padded(x, x.static, x.static, mode, value)
