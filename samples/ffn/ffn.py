@@ -104,7 +104,13 @@ def ffn_kernel(
         pypto.assemble(from_fp32(y, out.dtype), [row, 0], out)
 
 
-ACTIVATIONS = {"relu": lambda h: pypto.maximum(h, 0.0), "gelu": gelu, "silu": lambda h: h / (pypto.exp(h * -1.0) + 1.0)}
+ACTIVATIONS = {
+    "relu": lambda h: pypto.maximum(h, 0.0),
+    "gelu": gelu,
+    # h * sigmoid(2u), with u = sqrt(2 / pi) * (h + 0.044715 h^3). GPT-2 and Gemma use this form.
+    "gelu_tanh": lambda h: h / (pypto.exp((h * h * -0.0713548163 - 1.59576912) * h) + 1.0),
+    "silu": lambda h: h / (pypto.exp(h * -1.0) + 1.0),
+}
 
 
 def normalise(x: pypto.Tensor, eps: float) -> pypto.Tensor:

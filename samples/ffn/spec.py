@@ -24,7 +24,12 @@ from tilebook.spec import (
     require_tensor,
 )
 
-ACTIVATIONS: dict[str, Any] = {"relu": F.relu, "gelu": F.gelu, "silu": F.silu}
+ACTIVATIONS: dict[str, Any] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
 
 
 # EDIT: the arguments, their checks and the output's shape.
@@ -129,6 +134,7 @@ CASES = [
     Case("gated_silu", (37, 96, 200), dtypes=(bfloat16, float16, float32), quick=True),
     Case("everything", (2, 19, 70, 150), example=everything, residual_is="input", alpha=0.5, beta=2.0, quick=True),
     Case("gelu", (21, 64, 256), example=ungated, act_mode="gelu", dtypes=(float16, bfloat16, float32), quick=True),
+    Case("gelu_tanh", (21, 48, 80), example=ungated, act_mode="gelu_tanh"),
     Case("relu", (21, 33, 47), example=partial(example, gated=False, bias=True), act_mode="relu"),
     Case("normed_residual", (21, 48, 80), example=everything, residual_is="normed_input", act_mode="gelu", eps=0.1),
     Case("norm_without_bias", (21, 48, 80), example=everything, layernorm_bias=None, alpha=3.0),

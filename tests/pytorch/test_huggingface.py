@@ -41,8 +41,8 @@ def gpt2(**options):
 
 @pytest.mark.parametrize(
     "build",
-    [llama, lambda: llama(mlp_bias=True, hidden_act="gelu"), lambda: gpt2(activation_function="gelu")],
-    ids=["llama", "llama_with_biases", "gpt2_with_erf"],
+    [llama, lambda: llama(mlp_bias=True, hidden_act="gelu"), lambda: gpt2(activation_function="gelu"), gpt2],
+    ids=["llama", "llama_with_biases", "gpt2_with_erf", "gpt2"],
 )
 def test_a_swapped_model_has_the_same_weights_logits_and_gradients(build, device):
     model, tokens = build().to(device), TOKENS.to(device)
@@ -137,7 +137,9 @@ def test_an_adapter_added_after_the_swap_is_not_skipped_in_silence():
         model(TOKENS)
 
 
-@pytest.mark.parametrize(("name", "layers"), [("HuggingFaceTB/SmolLM2-135M-Instruct", 30)])
+@pytest.mark.parametrize(
+    ("name", "layers"), [("HuggingFaceTB/SmolLM2-135M-Instruct", 30), ("distilbert/distilgpt2", 6)]
+)
 def test_a_pretrained_model_says_the_same_through_the_pypto_kernel(name, layers, cpu, monkeypatch):
     try:
         transformers.AutoConfig.from_pretrained(name)
