@@ -16,6 +16,9 @@ pypto = pytest.importorskip("pypto")
 from tilebook.ascend import interpreter, sim  # noqa: E402
 from tilebook.ascend.compiler import Compiled, KernelCall  # noqa: E402
 from tilebook.ascend.worker import Worker  # noqa: E402
+from tilebook.check.verify import verify  # noqa: E402
+from tilebook.core import catalog  # noqa: E402
+from tilebook.core.contract import Case  # noqa: E402
 from tilebook.errors import KernelError, SetupError, UnsupportedError  # noqa: E402
 
 
@@ -98,6 +101,11 @@ def test_a_graph_that_is_wrong_only_after_tiling_fails():
     assert (arguments[1] == 3).all()
     with pytest.raises(KernelError, match="after tiling"):
         sim.run_kernel(loses_its_tail, arguments, {})
+
+
+def test_a_spilled_tile_of_unaligned_width_is_no_failure():
+    operator = catalog.shipped("rms_norm")
+    assert verify(operator, operator.arguments(Case("spills", (2, 40_001)), torch.bfloat16), "sim").problem is None
 
 
 @pytest.mark.parametrize(("verdicts", "message"), [((), "no verdict"), (("PASS", "FAILED", "PASS"), "other values")])

@@ -62,7 +62,7 @@ def _figure(report: str, label: str) -> float:
 
 
 def _add_timeline(total: Modelled, call: KernelCall, result: Compiled) -> None:
-    """From the trace, where each core is a process and each pipe a thread. The swimlane files stop at 500,000 cycles."""
+    """From the trace, where each core is a process and each pipe a thread. Swimlane files stop at 500,000 cycles."""
     events = json.loads(_read(call, result, "pefetto.trace.json"))["traceEvents"]  # PyPTO's spelling
     pipes = {theirs.upper(): ours for theirs, ours in PIPES.items()} | {"VECTOR_ALU": "vector"}
     names = {(e["pid"], e.get("tid")): e["args"]["name"] for e in events if e["ph"] == "M" and "name" in e["args"]}

@@ -24,7 +24,7 @@ def of_launch(error: Exception) -> KernelError | None:
     kernel = _kernel_in(error)
     if kernel is None or isinstance(error, TilebookError | MemoryError) or "out of memory" in str(error):
         return None
-    message = diagnosis.explain(kernel, diagnosis.Failure.of(error), _log())
+    message = diagnosis.explain(kernel, diagnosis.Failure.of(error, kernel), _log())
     return KernelError(_with_advice(message, message + str(error)))
 
 

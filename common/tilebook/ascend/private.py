@@ -22,6 +22,7 @@ finally:
 
 SUPPORTED_VERSION = "0.2.0"
 LAST_PASS = "CodegenPreproc"  # after it the graph is tiled, merged and scheduled, as the chip would run it
+PASS_BEFORE_SCHEDULING = "InferParamIndex"  # tiled and merged, with every valid shape, but no buffers yet
 
 Kernel = Any  # what @pypto.frontend.jit returns
 Handler = Callable[[Kernel, tuple[Any, ...], dict[str, Any]], None]
@@ -100,13 +101,15 @@ def compile_on_host(
     all_passes: bool = True,
     interpret: bool = False,
     model: bool = False,
+    before_scheduling: bool = False,
 ) -> None:
     """Compile one call in SIM mode, leaving the results as files. Only for a worker: it spoils kernel and process."""
     tensors = split_arguments(kernel, args, kwargs)[0]
     stage = pypto.CompStage.ALL_COMPLETE if all_passes else pypto.CompStage.TENSOR_GRAPH
     kernel._runtime_options = {**kernel._runtime_options, "run_mode": pypto.RunMode.SIM.value}
     kernel._host_options = {**(kernel._host_options or {}), "compile_stage": stage}
-    kernel._verify_options = {"enable_pass_verify": interpret, "pass_verify_pass_filter": [LAST_PASS]}
+    verified = PASS_BEFORE_SCHEDULING if before_scheduling else LAST_PASS
+    kernel._verify_options = {"enable_pass_verify": interpret, "pass_verify_pass_filter": [verified]}
     # PyPTO's own set-up copies the tensors "from the device", which without CANN gives zeros. It dumps the values
     # of every argument that has a golden, so each gets one: what it holds does not matter.
     goldens = [tensor.clone() for tensor in tensors] if interpret else None

@@ -27,13 +27,16 @@ def interpret(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, A
     _run(KernelCall(kernel, args, kwargs), all_passes=False)
 
 
-def _run(call: KernelCall, all_passes: bool) -> None:
+def _run(call: KernelCall, all_passes: bool, before_scheduling: bool = False) -> None:
     if not fits_interpreter(call):
         raise UnsupportedError(
             f"{call.code.co_name}'s tensors hold {sum(t.numel() for t in call.tensors):,} elements, and PyPTO's "
             f"interpreter is too slow past {INTERPRETER_ELEMENTS:,}. Use a smaller shape, or `--run_mode emu`."
         )
-    with compiled(call, interpret=True, all_passes=all_passes) as result:
+    with compiled(call, interpret=True, all_passes=all_passes, before_scheduling=before_scheduling) as result:
+        # The interpreter cannot read back a spilled tile of unaligned width, through no fault of the kernel.
+        if not before_scheduling and re.search(r"= !\d+ TILE_COPY_IN.*#workspace_base_offset", result.log):
+            return _run(call, all_passes, before_scheduling=True)
         if all_passes:
             _require_verdict(call, result)
         values = [_dumped(call, result, index) for index in range(len(call.tensors))]
@@ -48,10 +51,12 @@ def _run(call: KernelCall, all_passes: bool) -> None:
 def _require_verdict(call: KernelCall, result: Compiled) -> None:
     """PyPTO only logs this verdict. Silence is no pass: a PASS must be there, and no failure."""
     text = result.log + "".join(path.read_text() for path in result.folder.glob("*/verify_*/verify_exception.log"))
-    verdicts = set(re.findall(rf"{private.LAST_PASS} Verify for .* result (PASS|FAILED)", text))
-    aborted = re.search(r"VerifyPass failed for .*?\): (.*)", text)
+    verdicts = set(re.findall(r"_Pass_\d+_\w+ Verify for .* result (PASS|FAILED)", text))
+    aborted = re.search(
+        r"VerifyPass failed for .*?\): (?:\d+, \d+, \d+, )?(.*)(?:(?:\n.*){1,6}?\n<\S+> = .*\n(.*))?", text
+    )
     if aborted:
-        problem = f"PyPTO could not interpret the graph after tiling: {diagnosis.tidy(aborted[1])}"
+        problem = f"PyPTO could not interpret the graph after tiling: {': '.join(filter(None, aborted.groups()))}"
     elif "FAILED" in verdicts:
         problem = "the graph after tiling gives other values than the source. Look at its tile and valid shapes."
     elif not verdicts:

@@ -68,6 +68,7 @@ class Operator:
     flops: Callable[..., int]
     benchmarks: Sequence[Case] = ()
     # backward(*grad_outputs, *outputs, *arguments) gives a tuple with a gradient, or None, for each argument.
+    # Without one, gradients come from differentiating `reference` in fp32.
     backward: Callable[..., Any] | None = None
     # A sample with one operator leaves the name out and takes its folder's, so a copy is a new operator at once.
     name: str = ""
