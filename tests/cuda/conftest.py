@@ -1,16 +1,10 @@
 """The same tests run on a GPU where there is one, and under Triton's interpreter where there is not."""
 
-import os
-
 import pytest
 import torch
 
 from tilebook.check.verify import verify
 from tilebook.core import call, catalog
-
-# Triton reads this when it is imported.
-if not torch.cuda.is_available():
-    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 ACTIVATIONS = ("silu", "gelu", "swiglu", "geglu")
 

@@ -35,7 +35,7 @@ def test_a_broadcast_row_is_read_in_place(cuda, launches):
     assert launches[0][1][2].data_ptr() == up.data_ptr()
 
 
-@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@settings(max_examples=25)
 @given(shape=st.lists(st.integers(1, 6), min_size=1, max_size=4), data=st.data())
 def test_any_two_layouts(cuda, shape, data):
     def strided():

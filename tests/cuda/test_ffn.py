@@ -110,7 +110,7 @@ def test_autocast_and_parameters_change_nothing(cuda):
         assert torch.equal(cuda.run("ffn", **named), want)
 
 
-@settings(max_examples=12, deadline=None, derandomize=True, database=None)
+@settings(max_examples=12)
 @given(
     shape=st.tuples(st.sampled_from([1, 2, 7]), st.integers(200, 260), st.integers(20, 90)),
     dtype=st.sampled_from(FLOATS),

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tilebook.core.dtypes import FLOATS, INTEGERS
 
-quick = settings(max_examples=30, deadline=None, derandomize=True, database=None)
+quick = settings(max_examples=30)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

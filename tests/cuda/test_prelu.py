@@ -32,7 +32,7 @@ def test_channels_last_is_read_in_place(cuda, launches, shape):
     assert out.is_contiguous(memory_format=torch.channels_last)
 
 
-@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@settings(max_examples=25)
 @given(shape=st.lists(st.integers(1, 9), min_size=1, max_size=4), dtype=st.sampled_from(FLOATS), data=st.data())
 def test_any_layout(cuda, shape, dtype, data):
     x = cuda.randn(*shape, dtype=dtype).permute(data.draw(st.permutations(range(len(shape)))))

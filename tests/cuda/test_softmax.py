@@ -79,7 +79,7 @@ def test_a_start_between_boundaries(cuda):
     cuda.check("softmax", cuda.randn(1 + 3 * 781, dtype=torch.float16)[1:].view(3, 781))
 
 
-@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@settings(max_examples=25)
 @given(shape=st.lists(st.sampled_from([1, 2, 3, 19]), min_size=1, max_size=3), data=st.data())
 def test_any_layout_and_dim(cuda, shape, data):
     x = cuda.randn(*shape, dtype=data.draw(st.sampled_from(FLOATS)))
