@@ -41,7 +41,7 @@ def gelu(x: pypto.Tensor) -> pypto.Tensor:
 
 def in_memory_order(out: torch.Tensor, *inputs: torch.Tensor) -> list[torch.Tensor]:
     """`out` and `inputs` as contiguous tensors, with the axes in `out`'s memory order. Equal layouts cost no copy."""
-    order = sorted(range(out.dim()), key=lambda axis: -out.stride(axis))
+    order = sorted(range(out.dim()), key=out.stride().__getitem__, reverse=True)
     return [out.permute(order), *(tensor.permute(order).contiguous() for tensor in inputs)]
 
 
