@@ -78,7 +78,7 @@ def test_linspace_wider_than_its_dtype(run, dtype, end):
 
 
 def test_integer_linspace(run):
-    assert run("linspace", 0, 6, 43, dtype=int64)[21] == 3
+    expect(run("linspace", 0, 6, 43, dtype=int64), [i // 7 for i in range(43)])
     expect(run("linspace", 2.9, 8.9, 5, dtype=int32), [2, 3, 5, 6, 8])
     expect(run("linspace", -5, 5, 5, dtype=int32), [-5, -2, 0, 2, 5])
 

@@ -87,7 +87,7 @@ def exact_values(i: pypto.Tensor, table: pypto.Tensor, block: pypto.SymbolicScal
     base, half_step, left, rest_high, rest_low, gaps_high, gaps_low = numbers
     rest = to_fp32(rest_high) * 65536.0 + to_fp32(rest_low)
     gaps = to_fp32(gaps_high) * 65536.0 + to_fp32(gaps_low)
-    quotient = pypto.cast((to_fp32(i) * rest + to_fp32(left)) / gaps + 0.5, pypto.DT_INT32)
+    quotient = pypto.cast((to_fp32(i) * rest + to_fp32(left)) / gaps, pypto.DT_INT32, pypto.CastMode.CAST_RINT)
     remainder = (i * rest_high - quotient * gaps_high) * 65536 + (i * rest_low - quotient * gaps_low + left)
     nearest = i * half_step + base + quotient + i * half_step
     sign, side = (pypto.maximum(pypto.minimum(value, 1), -1) for value in (nearest, remainder))

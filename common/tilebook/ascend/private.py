@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import inspect
 import logging
 import threading
@@ -28,6 +29,7 @@ Kernel = Any  # what @pypto.frontend.jit returns
 Handler = Callable[[Kernel, tuple[Any, ...], dict[str, Any]], None]
 
 
+@functools.cache
 def version() -> str:
     try:
         return metadata.version("pypto")
