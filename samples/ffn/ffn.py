@@ -91,11 +91,13 @@ def ffn_kernel(
             h = h * project(operand, gate, gate_bias if "gate_bias" in form.given else None, tiling.up_columns, tiling)
         scale = None
         if x.dtype == pypto.DT_FP16:  # h may be past 65504 where the result is not, so such rows are scaled down
+            set_row_tiles(h.shape[1], tiling)
             scale = pypto.maximum(pypto.amax(pypto.abs(h), -1, True) * 2.0**-15, 1.0)
             h = h / scale
 
         y = project(from_fp32(h, x.dtype), down, None, tiling.down_columns, tiling)
         if scale is not None:
+            set_row_tiles(hidden, tiling)
             y = y * scale
         if "down_bias" in form.given:
             y = y + to_fp32(down_bias)

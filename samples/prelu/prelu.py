@@ -50,10 +50,13 @@ def prelu_kernel(
 
 
 @tunable
-def choose_tiling(size: int, width: int, dtype: torch.dtype) -> Space[Tiling]:
+def choose_tiling(size: int, width: int, by_column: bool, dtype: torch.dtype) -> Space[Tiling]:
     """`width` is 0 for a tensor that is one flat row."""
     # For each element: x, the product and the result in fp32, a byte of mask and scratch, and the next load.
-    elements = chip.UB_SAFE_BYTES // (3 * 4 + 1 + dtype.itemsize)
+    live_bytes = 3 * 4 + 1 + dtype.itemsize
+    if by_column and not 0 < width <= 2048:  # a long row of weights is a tile in itself
+        live_bytes += 4 + dtype.itemsize
+    elements = chip.UB_SAFE_BYTES // live_bytes
     if 0 < width <= elements:
         return spread_rows(size // width, width, elements)
     return spread_flat(size, elements, width or None)
@@ -72,14 +75,15 @@ def launch(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> None:
         each = [weight.view(-1, 1)] if run else []
         for x_part, out_part, *own in split_rows(x.view(-1, 1), out.view(-1, 1), *each):
             flat = (tensor.view(1, -1) for tensor in (x_part, *(own or [weight]), out_part))
-            prelu_kernel(*flat, bool(own), choose_tiling(len(x_part), 0, x.dtype))
+            prelu_kernel(*flat, bool(own), choose_tiling(len(x_part), 0, bool(own), x.dtype))
     elif run == 1:
         for x_rows, out_rows in split_rows(x.view(-1, len(weight)), out.view(-1, len(weight))):
-            prelu_kernel(x_rows, weight[None], out_rows, True, choose_tiling(x_rows.numel(), len(weight), x.dtype))
+            tiling = choose_tiling(x_rows.numel(), len(weight), True, x.dtype)
+            prelu_kernel(x_rows, weight[None], out_rows, True, tiling)
     else:
         by_row = weight.repeat(x.numel() // (run * len(weight)))[:, None]  # one value for each plane
         for x_rows, weights, out_rows in split_rows(x.view(-1, run), by_row, out.view(-1, run)):
-            prelu_kernel(x_rows, weights, out_rows, False, choose_tiling(x_rows.numel(), run, x.dtype))
+            prelu_kernel(x_rows, weights, out_rows, False, choose_tiling(x_rows.numel(), run, False, x.dtype))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from tilebook.errors import TilebookError
 _NOT_THE_USERS = ("pypto.", "tilebook.", "contextlib.")
 _HINTS = {
     r"exceeds MEM_UB|[Ss]pill": "Make the vector tile smaller: the buffer holds all its live fp32 temporaries too.",
+    r"opSequenceAfterOOO": "The cost model fails on some graphs that spill. Try a smaller vector tile.",
     r"exceeds MEM_L": "Make the cube tiles smaller.",
     r"tile shape not set": "Call pypto.set_vec_tile_shapes before the first vector operation.",
     r"expand one axis": "Broadcast along one axis at a time.",

@@ -53,7 +53,7 @@ def check(
             problem = verdict.problem
             row |= verdict.figures
             if verdict.passed:
-                row |= _speed(operator, arguments, mode, model)
+                row |= _speed(operator, arguments, mode, model, notes)
         except KernelError as error:
             problem = str(error)
         except TilebookError:
@@ -64,7 +64,7 @@ def check(
     return row | {"passed": problem is None, "problem": problem, "notes": sorted(notes)}
 
 
-def _speed(operator: Operator, arguments: Arguments, mode: str, model: bool) -> Row:
+def _speed(operator: Operator, arguments: Arguments, mode: str, model: bool, notes: set[str]) -> Row:
     if mode == "npu":
         from tilebook.ascend import npu
 
@@ -76,5 +76,8 @@ def _speed(operator: Operator, arguments: Arguments, mode: str, model: bool) -> 
     if mode == "sim" and model:
         from tilebook.ascend import backend, costmodel
 
-        return {"cycles": costmodel.model(backend.kernel_calls(operator, arguments)).cycles}
+        try:
+            return {"cycles": costmodel.model(backend.kernel_calls(operator, arguments)).cycles}
+        except KernelError as error:  # the kernel has compiled and passed, so this is the model's own failure
+            notes.add(f"warning: no modelled time: {error}")
     return {}
