@@ -47,7 +47,7 @@ def test_the_commands_that_it_prints_work(host, capsys):
     assert new("mine", "--from", "prelu", "--dir", 'my "own" ops') == 0
     commands = [line.strip() for line in capsys.readouterr().out.splitlines()]
     check = shlex.split(next(line for line in commands if line.startswith("python3 ")))
-    done = host.python(*check[1:], "matrix", "--dtype", "fp32", "--run_mode", "sim")
+    done = host.python(*check[1:], "matrix", "--dtype", "fp32", "--run_mode", "emu")
     assert done.returncode == 0, done.text
 
     name, value = shlex.split(next(line for line in commands if line.startswith("export ")))[1].split("=")

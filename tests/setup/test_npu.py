@@ -28,7 +28,7 @@ def test_a_sample_runs_on_the_named_device_and_its_stream(box):
 
 
 def test_every_sample_passes_with_a_time_beside_the_peer(box):
-    done = box.tilebook("check", "--json", "-")
+    done = box.tilebook("check", "--shape", "3x10x20", "--dtype", "bf16", "--json", "-")
     assert done.returncode == 0, done.text
     shipped = {op.name for folder in catalog.samples_in(catalog.shipped_folder()) for op in catalog.operators(folder)}
     assert {row["op"] for row in rows(done)} == shipped
@@ -36,6 +36,19 @@ def test_every_sample_passes_with_a_time_beside_the_peer(box):
         assert (row["mode"], row["passed"]) == ("npu", True)
         assert row["time_us"] > 0
         assert row["peers_us"]["torch_npu"] > 0
+
+
+def test_linspace_takes_its_ends_from_the_chip_without_reading_them(box):
+    script = """
+import torch, torch_npu
+from tilebook import ops
+got = ops.linspace(torch.tensor(1.0).to("npu:1"), torch.tensor(3).to("npu:1"), 3)
+torch.npu.synchronize(1)
+print(got.device, got.tolist())
+"""
+    done = box.python("-c", script)
+    assert done.stdout == "npu:1 [1.0, 2.0, 3.0]\n", done.text
+    assert [event["event"] for event in box.events()] == ["launch", "synchronize", "read"]
 
 
 def test_a_wrong_kernel_fails(box):

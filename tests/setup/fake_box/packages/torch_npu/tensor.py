@@ -36,6 +36,9 @@ class NpuTensor(torch.Tensor):
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
         if op.namespace != "aten":  # a library's op has a kernel of its own, which must see the npu tensors
             return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **(kwargs or {}))
+        # Below autograd, `to` arrives whole, with its device among the positional arguments.
+        if op.overloadpacket is aten.to:
+            return op.decompose(*args, **(kwargs or {}))
         return _run_on_host(op, *args, **(kwargs or {}))
 
 
