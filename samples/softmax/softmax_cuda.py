@@ -26,7 +26,6 @@ MASKED = tl.constexpr(-math.inf)
 
 RESIDENT_ELEMENTS = 8192  # in a longer row, too few programs fit a multiprocessor to keep memory busy
 FRINGED_FROM = 65  # the least width at which a body and a fringe beat single elements
-SPLIT = 8192, 8, None, 1
 SPLIT_BYTES = 65536  # below this, a second launch costs more than splitting saves
 # All the rows under way must fit in the cache until their second pass. So the longer the row, the larger the program
 # and the fewer on each multiprocessor: (row bytes up to, block bytes, warps, registers for a thread, load ahead).
@@ -36,6 +35,8 @@ STREAMING = [
     (131072, 32768, 32, 32, 0),
     (math.inf, 65536, 32, None, 1),
 ]
+SPLIT = 8192, 8, None, 1  # the same four for split rows
+SIDE_BY_SIDE = 16384, 16, None, 1  # and for tiles of several rows
 
 
 @triton.jit
@@ -214,7 +215,7 @@ def plan(
     if split:
         block_bytes, warps, registers, ahead = SPLIT
     elif rows > 1:
-        block_bytes, warps, registers, ahead = 16384, 16, None, 1
+        block_bytes, warps, registers, ahead = SIDE_BY_SIDE
     else:
         block_bytes, warps, registers, ahead = next(row[1:] for row in STREAMING if width * itemsize <= row[0])
     block = block_bytes // itemsize // rows

@@ -1,4 +1,4 @@
-"""Compiles every kernel for a GPU that need not be here, and prints its global memory instructions as JSON.
+"""Compiles every kernel for a GPU that need not be here, and prints facts about each as JSON.
 
 test_compiles.py runs this in a process of its own, since the other tests put Triton in interpreter mode.
 """
@@ -15,7 +15,7 @@ from tilebook.core import call, catalog
 from tilebook.cuda import launch
 
 CAPABILITY = int(sys.argv[1])
-found = {}
+found, launches = {}, []
 
 
 class Driver:
@@ -23,20 +23,41 @@ class Driver:
         return 0
 
     def get_current_stream(self, device):
-        return 0
+        return 7
 
     def get_current_target(self):
         return GPUTarget("cuda", CAPABILITY, 32)
 
 
-def compile_only(start, *arguments):
-    compiled = start.kernel.warmup(*arguments, grid=(start.programs,), **start.fixed)
-    instructions = re.findall(r"\b(?:ld\.global|st\.global|cp\.async)[\w.:]*", compiled.asm["ptx"])
-    found.setdefault(label, []).append({"shared": compiled.metadata.shared, "instructions": instructions})
+def load(compiled):
+    """In place of loading the code on a GPU: its launcher only notes what it was given."""
+
+    def run(*arguments):
+        grid_to_metadata, values = arguments[:6], arguments[9:]
+        launches.append((compiled, grid_to_metadata, [v.data_ptr() if torch.is_tensor(v) else v for v in values]))
+
+    compiled.module = compiled.function = id(compiled)
+    compiled._run = run
+
+
+def launch_twice(start, *arguments, once=launch.Launch.__call__):
+    once(start, *arguments)
+    once(start, *arguments)
+    through_triton, remembered = launches[-2:]
+    compiled = remembered[0]
+    found.setdefault(label, []).append(
+        {
+            "shared": compiled.metadata.shared,
+            "instructions": re.findall(r"\b(?:ld\.global|st\.global|cp\.async)[\w.:]*", compiled.asm["ptx"]),
+            "repeats_alike": remembered == through_triton,
+        }
+    )
 
 
 triton.runtime.driver.set_active(Driver())
-launch.Launch.__call__ = compile_only
+triton.compiler.CompiledKernel._init_handles = load
+launch.current_device, launch._current_stream = Driver().get_current_device, Driver().get_current_stream
+launch.Launch.__call__ = launch_twice
 launch.gpu = lambda device: launch.Gpu(132, divmod(CAPABILITY, 10), int(sys.argv[2]))
 torch.mm = torch.addmm = lambda *args, out: out
 

@@ -43,6 +43,11 @@ def test_fits_hopper_and_moves_16_bytes_at_a_time(hopper, label):
         assert any(word in text for text in kernel["instructions"] for word in (".v4.", ".v2.b64", "cp.async"))
 
 
+@pytest.mark.parametrize("label", HOPPER)
+def test_a_remembered_launch_passes_what_triton_passes(hopper, label):
+    assert all(kernel["repeats_alike"] for kernel in hopper[label])
+
+
 def test_ffn_fits_an_older_gpu_with_less_shared_memory(cuda):
     (kernels,) = compiled(86, 101_376, ["ffn:16x4096x14336:bfloat16"]).values()
     assert 0 < max(kernel["shared"] for kernel in kernels) <= 101_376
