@@ -82,8 +82,8 @@ def gated_kernel(
 @tunable
 def choose_tiling(size: int, formula: str, dtype: torch.dtype) -> Space[Tiling]:
     live_bytes = 4 * FORMULAS[formula][1] + dtype.itemsize  # for each element: the formula's, and the next load's
-    # PyPTO's examples take everything in one iteration, in tiles of 32 x 32 = 1,024 elements.
-    return spread_flat(size, chip.UB_SAFE_BYTES // live_bytes, example=Tiling(1, size, 1, 1024, 1))
+    # PyPTO's examples take everything at once, in tiles of 32 x 32. More than 2^21 at once takes minutes to compile.
+    return spread_flat(size, chip.UB_SAFE_BYTES // live_bytes, example=Tiling(1, min(size, 2**21), 1, 1024, 1))
 
 
 def run(formula: str, out: torch.Tensor, *inputs: torch.Tensor) -> None:

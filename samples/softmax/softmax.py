@@ -25,8 +25,9 @@ def softmax_kernel(
         # The block's shape is fixed; valid_shape says how much of the last one is real.
         shape, valid = [tiling.rows, width], [pypto.min(rows - row, tiling.rows), width]
         block = to_fp32(pypto.view(x, shape, [row, 0], valid_shape=valid))
-        # The maximum is widened all the same: that orders the work so that no tile spills out of the buffer.
-        largest = pypto.expand_clone(pypto.amax(block, -1, True), shape, valid_shape=valid)
+        largest = pypto.amax(block, -1, True)
+        if tiling.merge > 1:  # widening this one orders the merged tiles so that none spills out of the buffer
+            largest = pypto.expand_clone(largest, shape, valid_shape=valid)
         powers = pypto.exp(block - largest)
         pypto.assemble(from_fp32(powers / pypto.sum(powers, -1, True), out.dtype), [row, 0], out)
 

@@ -33,7 +33,7 @@ def mask_all_but_the_end(x: Tensor) -> Tensor:
 
 # EDIT: the cases. The quick ones make the default run.
 CASES = [
-    Case("awkward", (1823, 781), quick=True),
+    Case("awkward", (523, 781), quick=True),
     Case("inner_dim", (3, 37, 50), dim=1, dtypes=(bfloat16, float32, torch.float16), quick=True),
     Case("masked", (), x=[[-inf] * 3, [0, inf, 1], [0, nan, 1], [0, -inf, 0]], quick=True),
     Case("long_rows", (3, 131_075), dtypes=(torch.float16, bfloat16, float32), quick=True),

@@ -30,7 +30,14 @@ class Modelled:
 
     @property
     def usage(self) -> dict[str, float]:
-        return {pipe: cycles / self.cycles for pipe, cycles in self.busy.items() if cycles}
+        """Each pipe's share of the time. Given a timeline with cube cores in it, loads and stores are theirs alone:
+        the report averages them with those of the vector cores, which mostly wait."""
+        busy = dict(self.busy)
+        if cubes := {core for core, *_ in self.spans if core.startswith("cube")}:
+            for pipe in "load", "store":
+                spans = (end - start for core, name, start, end in self.spans if core in cubes and name == pipe)
+                busy[pipe] = sum(spans) / len(cubes)
+        return {pipe: cycles / self.cycles for pipe, cycles in busy.items() if cycles}
 
 
 def model(calls: Sequence[KernelCall], *, timeline: bool = False, memory: int | None = None) -> Modelled:

@@ -21,12 +21,12 @@ def roofline(traffic: int, flops: int, on_cube: bool, bandwidth_gbps: float) -> 
 
 
 def model(
-    operator: Operator, arguments: Arguments, traffic: int, flops: int, bandwidth_gbps: float, timeline: bool
+    operator: Operator, arguments: Arguments, traffic: int, flops: int, bandwidth_gbps: float
 ) -> tuple[Measurement, costmodel.Modelled]:
     with choice.observed() as requests:
         calls = backend.kernel_calls(operator, arguments)
     with Worker(lambda: _example_cycles(operator, arguments, requests), EXAMPLE_SECONDS) as rival:
-        modelled = costmodel.model(calls, timeline=timeline)
+        modelled = costmodel.model(calls, timeline=True)
         try:
             example = rival.result()
         except KernelError:

@@ -97,9 +97,8 @@ def _benchmark(chosen: "Chosen", args: argparse.Namespace, device: "torch.device
         measured = Measurement(row["time_us"], row["peers_us"], *limit, {"assumed_gbps": args.bandwidth})
         return row | table.figures(measured, traffic, flops, modelled=False)
 
-    pictured = bool(args.timeline or args.trace)
-    measurement, modelled = ascend.model(operator, arguments, traffic, flops, args.bandwidth, pictured)
-    if pictured:
+    measurement, modelled = ascend.model(operator, arguments, traffic, flops, args.bandwidth)
+    if args.timeline or args.trace:
         from tilebook.bench import timeline
         from tilebook.check.table import label
 
