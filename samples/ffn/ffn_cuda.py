@@ -260,11 +260,12 @@ def plan_many(
 ) -> tuple[Launch, int, int]:
     """The launch, and the tokens and outputs in a tile. Either tile's stages fill the 227 KB of shared memory."""
     (tokens, outputs, depth), width = shape, 256 if gate is None else 128
-    height, warps, stages = (64, 4, 4) if tokens <= 192 else (128, 8, 3)
+    # A gated tile stores half as much, which leaves room for one more stage.
+    height, warps, stages = (64, 4, 4) if tokens <= 192 else (128, 8, 3 if gate is None else 4)
     programs = min(cdiv(tokens, height) * cdiv(outputs, width), gpu(device).multiprocessors)
     return Launch(
         many_tokens_kernel, programs, tokens=tokens, outputs=outputs, depth=depth, ACTIVATION=activation, GATE=gate,
-        num_warps=warps, num_stages=stages + (gate is not None),  # a gated tile stores half as much
+        num_warps=warps, num_stages=stages,
     ), height, width  # fmt: skip
 
 

@@ -18,6 +18,7 @@ HOPPER = [
     "softmax:8x131072:bfloat16",
     "ffn:1x4096x14336:bfloat16",
     "ffn:64x4096x14336:float16",
+    "ffn:100x4096x14336:bfloat16",
     "ffn:512x4096x14336:bfloat16",
     "ffn:512x4096x14336:float16",
 ]
