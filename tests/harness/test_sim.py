@@ -79,6 +79,13 @@ def test_a_failed_compile_spoils_no_later_one_and_nothing_is_left_behind(tmp_pat
     assert capfd.readouterr() == ("", "")
 
 
+def test_sim_works_in_a_process_that_has_used_the_profiler():
+    with torch.profiler.profile():
+        x, out = tensors()
+    sim.run_kernel(kernel, (x, out, ""), {})
+    assert torch.equal(out, 2 * x)
+
+
 def test_the_compilers_files_are_kept_on_request(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEBOOK_KEEP_OUTPUT", str(tmp_path / "kept"))
     sim.run_kernel(kernel, (*tensors(), ""), {})

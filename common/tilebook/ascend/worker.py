@@ -93,9 +93,16 @@ class Worker:
                 outcome = error
             except Exception:
                 outcome = KernelError(traceback.format_exc())
-            self._result.write_bytes(pickle.dumps(outcome))
-            # C's exit, not Python's: it flushes PyPTO's C++ streams, and runs none of the parent's clean-up code.
+            draft = self._result.with_suffix(".draft")
+            draft.write_bytes(pickle.dumps(outcome))
+            draft.rename(self._result)
+            # C's exit, not Python's: it flushes PyPTO's C++ streams, and runs none of the parent's Python clean-up.
+            # Other libraries' destructors may fail or hang in a fork, as the profiler's does; the result stands.
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(5)
             ctypes.CDLL(None).exit(0)
+        except BaseException:
+            traceback.print_exc()
         finally:
             os._exit(1)
 
@@ -117,9 +124,13 @@ class Worker:
             select.select([], [], [], 0.01)
         if self._stopped:
             raise KernelError(f"PyPTO {self._stopped}. Larger tiles or a smaller shape make a smaller graph.")
-        if self._status or not self._result.exists():
+        if not self._result.exists():
             code = os.waitstatus_to_exitcode(self._status or 0)
-            raise KernelError(f"PyPTO crashed ({signal.strsignal(-code) if code < 0 else f'exit status {code}'}).")
+            how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+            last_words = (
+                self.screen.read_text(errors="replace").strip().splitlines()[-1:] if self.screen.exists() else []
+            )
+            raise KernelError(" ".join([f"PyPTO crashed ({how}).", *last_words]))
         outcome = pickle.loads(self._result.read_bytes())
         if isinstance(outcome, TilebookError):
             raise outcome
