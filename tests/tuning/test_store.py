@@ -61,6 +61,13 @@ def test_an_edit_to_the_kernel_makes_its_tilings_stale_but_one_to_a_comment_does
         assert request(edited).origin == "rule"
 
 
+@pytest.mark.filterwarnings("error")
+def test_tuning_one_version_of_a_kernel_loses_nothing_of_another():
+    store.save(entry())
+    store.save(entry(source="0", tiling=TUNED | {"merge": 1}))
+    assert len(store.read()) == 2 and request().tiling.merge == 2
+
+
 @pytest.mark.parametrize(
     "change",
     [

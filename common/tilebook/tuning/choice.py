@@ -88,7 +88,7 @@ class Tunable(Generic[T]):
         found = [e for e in entries if key.items() <= e.items() and e["chip"] == chip_name(e["basis"])]
         space = self.space(*problem)
         rule: Any = space.rule
-        for entry in sorted(found, key=lambda e: store.BASES.index(e["basis"])):
+        for entry in sorted(found, key=lambda e: (e["source"] != self.source, store.BASES.index(e["basis"]))):
             values = entry["tiling"]
             if entry["source"] != self.source:
                 why = "is stale: the kernel's source has changed since"

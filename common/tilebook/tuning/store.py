@@ -11,7 +11,7 @@ from tilebook.core.folders import data_folder
 from tilebook.errors import SetupError
 
 FORMAT = 1
-KEY = ("operator", "rule", "chip", "dtype", "bucket", "basis")
+KEY = ("operator", "rule", "chip", "dtype", "bucket", "basis", "source")
 BASES = ("measured", "modelled")  # the first outranks the second
 
 Entry = dict[str, Any]
@@ -100,7 +100,7 @@ def _document(file: Path) -> dict[str, Any]:
 def _problem(entry: Any) -> str | None:
     if not isinstance(entry, dict):
         return "is not an object"
-    for name in (*KEY, "source"):
+    for name in KEY:
         if not isinstance(entry.get(name), str):
             return f'has no text for "{name}"'
     if entry["basis"] not in BASES:
