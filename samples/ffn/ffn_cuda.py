@@ -10,7 +10,7 @@ from torch import Tensor
 
 import tilebook
 from tilebook.cuda.formulas import activate
-from tilebook.cuda.launch import Launch, cdiv, gpu, next_power_of_2, planned
+from tilebook.cuda.launch import Launch, cdiv, gpu, next_power_of_2, planned, scratch
 from tilebook.cuda.overlap import can_overlap, let_next_kernel_start, wait_for_previous_kernel
 from tilebook.cuda.toolchain import TensorDescriptor, tl, triton
 
@@ -340,10 +340,10 @@ def launch(
     may_overflow = gate_weight is not None and dtype == torch.float16
 
     if norm_weight is not None:
-        n = x.new_empty(tokens, hidden)
+        n = scratch(x, tokens, hidden, dtype)
         plan_norm(tokens, hidden, x.stride(), few, device)(n, x, norm_weight, norm_bias, float(eps))
     residual = None if residual_is == "none" else x if residual_is == "input" else n
-    h = x.new_empty(tokens, inner, dtype=torch.float32 if few and may_overflow else dtype)
+    h = scratch(x, tokens, inner, torch.float32 if few and may_overflow else dtype)
 
     if few:
         strides = n.stride(), up_weight.stride(), strides_of(gate_weight), ABSENT
@@ -354,7 +354,7 @@ def launch(
         project(out, h, down_weight, down_bias, None, None, residual, float(alpha), float(beta))
         return
 
-    scales = x.new_empty(tokens, dtype=torch.float32) if may_overflow else None
+    scales = scratch(x, tokens, 1, torch.float32) if may_overflow else None
     if dtype != torch.float32 and not may_overflow and copy_engine_takes(n, up_weight, gate_weight):
         project_many(h, n, up_weight, up_bias, gate_weight, gate_bias, act_mode)
     else:

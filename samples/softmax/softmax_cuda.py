@@ -16,7 +16,7 @@ from torch import Tensor
 
 import tilebook
 from tilebook.cuda.formulas import exp, reciprocal
-from tilebook.cuda.launch import Launch, cdiv, gpu, index_type, next_power_of_2, planned
+from tilebook.cuda.launch import Launch, cdiv, gpu, index_type, next_power_of_2, planned, scratch
 from tilebook.cuda.overlap import can_overlap, let_next_kernel_start, wait_for_previous_kernel
 from tilebook.cuda.toolchain import tl, triton
 
@@ -206,8 +206,10 @@ def plan(
     block = next_power_of_2(width // align * align)
     if rows * block <= (RESIDENT_ELEMENTS if rows == 1 else 2 * RESIDENT_ELEMENTS):
         # A warp takes 32 elements for each thread. Short rows then need no shared memory to reduce.
-        rows = max(rows, min(1024 // block, next_power_of_2(shape[1])))
-        tiles, warps = shape[0] * cdiv(shape[1], rows), min(cdiv(rows * block, 1024), 8)
+        # Odd rows that one warp spans are loaded an element at a time, and more warps hide that better.
+        elements, per_warp = (512, 256) if along_memory and width < 32 and width % 16 else (1024, 1024)
+        rows = max(rows, min(elements // block, next_power_of_2(shape[1])))
+        tiles, warps = shape[0] * cdiv(shape[1], rows), min(cdiv(rows * block, per_warp), 8)
         return [Launch(resident_kernel, tiles, ROWS=rows, BLOCK=block, num_warps=warps, **fixed)], 0
 
     tiles, multiprocessors = shape[0] * cdiv(shape[1], rows), gpu(device).multiprocessors
@@ -240,7 +242,7 @@ def launch(out: Tensor, x: Tensor, dim: int) -> None:
     elif len(launches) == 1:
         launches[0](out, x)
     else:
-        partials = x.new_empty(partial_count, dtype=torch.float32)
+        partials = scratch(x, 1, partial_count, torch.float32)
         for start in launches:
             start(out, x, partials)
 

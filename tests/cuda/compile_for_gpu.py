@@ -56,7 +56,7 @@ def launch_twice(start, *arguments, once=launch.Launch.__call__):
 
 triton.runtime.driver.set_active(Driver())
 triton.compiler.CompiledKernel._init_handles = load
-launch.current_device, launch._current_stream = Driver().get_current_device, Driver().get_current_stream
+launch.current_gpu, launch._current_stream = Driver().get_current_device, Driver().get_current_stream
 launch.Launch.__call__ = launch_twice
 launch.gpu = lambda device: launch.Gpu(132, divmod(CAPABILITY, 10), int(sys.argv[2]))
 torch.mm = torch.addmm = lambda *args, out: out

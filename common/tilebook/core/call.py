@@ -4,12 +4,14 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from tilebook.core import catalog, record
 from tilebook.core.contract import Arguments, Operator, as_tuple
+from tilebook.core.layout import Layout
 from tilebook.errors import UnsupportedError
 
 Launch = Callable[..., None]
@@ -20,27 +22,6 @@ _CACHED_FLOATS = 16  # for each signature
 
 # The operator whose PyPTO launch is under way; stored tilings are filed under it.
 running: contextvars.ContextVar[Operator | None] = contextvars.ContextVar("running_operator", default=None)
-
-
-class Layout(NamedTuple):
-    """All that is needed to allocate an output again without asking the spec."""
-
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-    pinned: bool
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Layout":
-        pinned = tensor.device.type == "cpu" and tensor.is_pinned()
-        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, pinned)
-
-    def allocate(self) -> torch.Tensor:
-        shape, stride, dtype, device, pinned = self
-        if pinned:
-            return torch.empty_strided(shape, stride, dtype=dtype, device=device, pin_memory=True)
-        return torch.empty_strided(shape, stride, dtype=dtype, device=device)  # each keyword costs time
 
 
 # For each signature, the outputs for each set of float values that the spec has accepted. A float may be new on
@@ -59,8 +40,8 @@ def signature(operator: Operator, arguments: Arguments) -> tuple[tuple[Any, ...]
         elif kind is float:
             key.append(float)
             floats.append(value)
-        elif isinstance(value, torch.Tensor):
-            key += (torch.Tensor, value.shape, value.stride(), value.dtype, value.device)
+        elif kind is not int and isinstance(value, Tensor):  # isinstance is slow to say no
+            key += (Tensor, value.shape, value.stride(), value.dtype, value.device)
         else:
             key.append((kind, value))
     if "device" in operator.parameters:
@@ -84,7 +65,7 @@ def _current_device_query(name: Any) -> Callable[[], int] | None:
     return None
 
 
-def allocate(operator: Operator, arguments: Arguments) -> Sequence[torch.Tensor]:
+def allocate(operator: Operator, arguments: Arguments) -> Sequence[Tensor]:
     """Check the arguments and return empty outputs. The spec is asked once for each signature."""
     try:
         key, floats = signature(operator, arguments)
@@ -104,7 +85,7 @@ def allocate(operator: Operator, arguments: Arguments) -> Sequence[torch.Tensor]
 
 
 @functools.cache
-def _backend(mode: str) -> Callable[[Operator, Launch | None, Sequence[torch.Tensor], Arguments], None]:
+def _backend(mode: str) -> Callable[[Operator, Launch | None, Sequence[Tensor], Arguments], None]:
     # Imported on demand: the CUDA path must work without pypto, and the Ascend path without Triton.
     if mode == "cuda":
         from tilebook.cuda import backend as cuda
@@ -112,7 +93,7 @@ def _backend(mode: str) -> Callable[[Operator, Launch | None, Sequence[torch.Ten
         return cuda.launch
     from tilebook.ascend import backend as ascend
 
-    def launch_pypto(op: Operator, kernel: Launch | None, outputs: Sequence[torch.Tensor], args: Arguments) -> None:
+    def launch_pypto(op: Operator, kernel: Launch | None, outputs: Sequence[Tensor], args: Arguments) -> None:
         token = running.set(op)
         try:
             with ascend.scope(mode, outputs[0].device):
@@ -131,7 +112,7 @@ def _mode_of(device: torch.device) -> str | None:
 
 def launch(
     operator: Operator,
-    outputs: Sequence[torch.Tensor],
+    outputs: Sequence[Tensor],
     arguments: Arguments,
     mode: str | None = None,
     kernel: Launch | None = None,

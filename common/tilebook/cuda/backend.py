@@ -7,7 +7,7 @@ import torch
 from tilebook.core import catalog
 from tilebook.core.contract import Arguments, Operator
 from tilebook.core.device_id import device_id
-from tilebook.cuda.launch import current_device
+from tilebook.core.layout import current_gpu
 from tilebook.cuda.toolchain import INTERPRETED, triton
 from tilebook.errors import SetupError
 
@@ -45,7 +45,7 @@ def launch(
     index = outputs[0].get_device()
     if index < 0 and not INTERPRETED:
         raise SetupError(f"{operator.name}: Triton takes CUDA tensors. Move them, or set TRITON_INTERPRET=1.")
-    if index < 0 or index == current_device():
+    if index < 0 or index == current_gpu():
         kernel(*outputs, *arguments)
     else:
         with torch.cuda.device(index):

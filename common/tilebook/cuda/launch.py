@@ -4,15 +4,18 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from tilebook.core import record
+from tilebook.core.layout import current_gpu, empty_on_current_gpu
 from tilebook.cuda.toolchain import INTERPRETED, TensorDescriptor, tl, triton
 
 # For the functions that work out a Launch from shapes and strides, so that each layout is worked out once.
 planned = functools.lru_cache(maxsize=1024)
 
-# What torch.cuda.current_device and current_stream call, less a few microseconds. A CPU build of PyTorch has neither.
-current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+# What torch.cuda.current_stream calls, less a few microseconds. A CPU build of PyTorch does not have it.
 _current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+_PLAIN = frozenset({type(None), float, int})
 
 
 def cdiv(a: int, b: int) -> int:
@@ -28,9 +31,16 @@ def index_type(elements: int) -> tl.dtype:
     return tl.int32 if elements < 2**31 else tl.int64
 
 
-def laid_out_like(out: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+def laid_out_like(out: Tensor, x: Tensor) -> Tensor:
     """`x` itself if it has the strides of `out`, else a copy that has."""
     return x if x.stride() == out.stride() else torch.empty_like(out).copy_(x.detach())
+
+
+def scratch(like: Tensor, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+    """like.new_empty for use inside a launch, in less host time. The tracker sees only what takes the slower way."""
+    if like.is_cuda and not record.trackers:
+        return empty_on_current_gpu((rows, columns), (columns or 1, 1), dtype)
+    return like.new_empty(rows, columns, dtype=dtype)
 
 
 class Gpu(NamedTuple):
@@ -65,17 +75,20 @@ class Launch:
         if INTERPRETED.value:
             self.kernel[(self.programs,)](*arguments, **self.fixed)
             return
-        device = current_device()
+        device = current_gpu()
         facts: list[Any] = [device]
-        values = list(arguments)
-        for place, value in enumerate(arguments):
-            if value is None:
-                facts.append(None)
-            elif isinstance(value, torch.Tensor):
-                address = values[place] = value.data_ptr()
-                facts.append((value.dtype, address & 15))
+        values = []
+        for value in arguments:
+            kind = type(value)
+            if kind in _PLAIN:  # first, since isinstance is slow to say no
+                facts.append(kind)
+            elif isinstance(value, Tensor):
+                facts.append(value.dtype)
+                value = value.data_ptr()
+                facts.append(value & 15)
             else:
-                facts.append((value.base.dtype, *value.block_shape) if type(value) is TensorDescriptor else type(value))
+                facts.append((value.base.dtype, *value.block_shape) if kind is TensorDescriptor else kind)
+            values.append(value)
         key = tuple(facts)
         if start := self._starts.get(key):
             run, function, metadata, rest = start

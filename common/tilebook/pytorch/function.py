@@ -30,11 +30,12 @@ def needs_dispatcher(arguments: Iterable[Any]) -> bool:
     """Whether autograd, a tracer, a mode, a transform or a tensor subclass has a stake in this call."""
     if _dispatch_modes() or _function_mode() or _functorch() or _jit_tracing() or _autocast():
         return True
+    records_gradients = torch.is_grad_enabled()
     for value in arguments:
         kind = type(value)
         if kind in _PLAIN_TENSORS:
             # A negative view holds its values with the wrong sign, which the dispatcher resolves.
-            if (value.requires_grad and torch.is_grad_enabled()) or value.is_neg():
+            if (records_gradients and value.requires_grad) or value.is_neg():
                 return True
         elif kind not in _PLAIN_VALUES and isinstance(value, Tensor | torch.SymInt | torch.SymFloat | torch.fx.Proxy):
             return True

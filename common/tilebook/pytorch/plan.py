@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from tilebook.core import call
 from tilebook.core.arguments import require_choice
 from tilebook.core.contract import Arguments, Operator, as_tuple
+from tilebook.core.layout import Layout
 from tilebook.errors import ArgumentError, ArgumentTypeError, DtypeError
 from tilebook.pytorch import library, schema
 from tilebook.pytorch.function import make_function, needs_dispatcher
@@ -78,7 +79,7 @@ class Plan:
         outputs = as_tuple(operator.infer(**named | ({"device": "meta"} if "device" in named else {})))
         self.roofline = Roofline(operator.bytes_moved(tuple(self._arguments), outputs), int(operator.flops(**named)))
         # The outputs for each way that matching tensors have come: an output's strides follow its input's.
-        self._layouts: dict[tuple[Any, ...], list[call.Layout]] = {}
+        self._layouts: dict[tuple[Any, ...], list[Layout]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._rebuild, ()
@@ -112,7 +113,7 @@ class Plan:
         if len(self._layouts) >= _CACHED_LAYOUTS:
             self._layouts.clear()
         key = tuple((t.shape, t.stride(), t.dtype, t.device) for t in tensors)
-        self._layouts[key] = [call.Layout.of(output) for output in outputs]
+        self._layouts[key] = [Layout.of(output) for output in outputs]
         return outputs
 
     def _in_order(self, tensors: tuple[Tensor, ...], named: dict[str, Tensor]) -> tuple[Tensor, ...]:
