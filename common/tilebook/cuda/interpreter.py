@@ -34,6 +34,7 @@ def mend() -> None:
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     interpreter._convert_float = _convert_float
     interpreter._patch_lang_tensor = _with_scalar_index(interpreter._patch_lang_tensor)
+    InterpreterBuilder.binary_op = _with_boolean_comparisons(InterpreterBuilder.binary_op)
     InterpreterBuilder.create_dot = _dot
     InterpreterBuilder.create_fma = _fma
     InterpretedFunction.__call__ = _call_from_kernel
@@ -47,6 +48,16 @@ def _convert_float(data: np.ndarray, source: tl.dtype, target: tl.dtype, roundin
     if target.is_fp8():
         values = values.float().clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
     return values.to(dtype).view(torch.uint8).numpy().view(f"uint{target.primitive_bitwidth}").reshape(data.shape)
+
+
+def _with_boolean_comparisons(apply: Callable[..., TensorHandle]) -> Callable[..., TensorHandle]:
+    """A comparison keeps its operands' type, so a scalar one spreads into a mask of integers, which 3.9 refuses."""
+
+    def binary_op(*operands: Any) -> TensorHandle:
+        result = apply(*operands)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+    return binary_op
 
 
 def _dot(builder: Any, a: TensorHandle, b: TensorHandle, total: TensorHandle, *precision: Any) -> TensorHandle:
