@@ -145,6 +145,14 @@ def test_a_remembered_launch_is_not_reused_for_another_alignment_or_dtype(gpu):
         gpu.check("silu", x[1:])
 
 
+def test_a_remembered_output_keeps_its_layout_and_is_new_memory(gpu):
+    x = gpu.randn(2, 5, 7, 3).contiguous(memory_format=torch.channels_last)
+    first, second = (gpu.run("silu", x) for _ in range(2))
+    assert (second.stride(), second.dtype, second.device) == (x.stride(), x.dtype, x.device)
+    assert second.data_ptr() != first.data_ptr()
+    assert torch.equal(second, first)
+
+
 def test_a_gpu_that_is_not_the_current_one(gpu):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
