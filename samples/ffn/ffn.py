@@ -67,8 +67,8 @@ def ffn_kernel(
 ):
     tokens, hidden = x.shape
     pypto.set_pass_options(
-        # The keys count the kinds of cube task in order: up, gate if there is one, down. -1 is the default.
-        cube_nbuffer_setting={-1: tiling.up_merge, 1 + ("gate" in form.given): tiling.down_merge},
+        # The keys count the kinds of cube task in order, and up and gate are the first. -1 is the default.
+        cube_nbuffer_setting={0: tiling.up_merge, -1: tiling.down_merge},
         cube_l1_reuse_setting={-1: tiling.reuse},
         vec_nbuffer_setting={-2: 1, -1: tiling.vector_merge},
     )
@@ -78,15 +78,15 @@ def ffn_kernel(
         set_row_tiles(hidden, tiling)
         normed = block
         if "norm_weight" in form.given:
-            normed = normalise(to_fp32(block), form.eps) * to_fp32(norm_weight)
+            normed = normalise(to_fp32(block), form.eps) * on_each_row(norm_weight, block)
         if "norm_bias" in form.given:
-            normed = normed + to_fp32(norm_bias)
+            normed = normed + on_each_row(norm_bias, block)
         operand = normed
         if "norm_weight" in form.given or hidden % 16 != 0:  # the cube unit reads a view only if it is aligned
             operand = from_fp32(to_fp32(normed), x.dtype)
 
         h = project(operand, up, up_bias if "up_bias" in form.given else None, tiling.up_columns, tiling)
-        h = ACTIVATIONS[form.activation](h)
+        h = ACTIVATIONS[form.activation](to_fp32(h))  # a product with several readers would be a kind of its own
         if "gate" in form.given:
             h = h * project(operand, gate, gate_bias if "gate_bias" in form.given else None, tiling.up_columns, tiling)
         scale = None
@@ -97,10 +97,9 @@ def ffn_kernel(
 
         y = project(from_fp32(h, x.dtype), down, None, tiling.down_columns, tiling)
         if scale is not None:
-            set_row_tiles(hidden, tiling)
             y = y * scale
         if "down_bias" in form.given:
-            y = y + to_fp32(down_bias)
+            y = y + on_each_row(down_bias, y)
         if form.residual != "none":
             y = y * form.alpha + to_fp32(block if form.residual == "input" else normed) * form.beta
         pypto.assemble(from_fp32(y, out.dtype), [row, 0], out)
@@ -136,7 +135,14 @@ def project(
     pypto.set_cube_tile_shapes([tiling.rows] * 2, [l0_depth, token_depth, weight_depth], [columns] * 2)
     pypto.set_vec_tile_shapes(tiling.vector_rows, columns)
     product = pypto.matmul(a, weight, pypto.DT_FP32, b_trans=True)
-    return product if bias is None else product + to_fp32(bias)
+    return product if bias is None else product + on_each_row(bias, product)
+
+
+def on_each_row(vector: pypto.Tensor, like: pypto.Tensor) -> pypto.Tensor:
+    """A [1, n] operand in fp32, spread before it is cast: a cast that tiles share would split their task in two."""
+    if vector.dtype == pypto.DT_FP32:
+        return vector
+    return to_fp32(pypto.expand_clone(vector, list(like.shape), valid_shape=like.valid_shape))
 
 
 def deepest(budget: int, bytes_each: int, least: int) -> int:

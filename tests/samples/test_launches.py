@@ -1,5 +1,6 @@
 """What the samples ask of PyPTO: few compiles, tensors within the chip's limits, and the modelled speed."""
 
+import functools
 import random
 
 import pytest
@@ -111,7 +112,7 @@ def test_an_empty_output_launches_nothing():
     assert call.call(catalog.shipped("softmax"), (torch.empty(0, 5), -1), "sim").shape == (0, 5)
 
 
-# The cost model repeats exactly, so these are no timed tests.
+# Modelled cycles do not depend on the machine's speed or load, so these are no timed tests.
 @pytest.mark.parametrize(
     ("name", "shape", "dtype", "goal"),
     [
@@ -127,6 +128,14 @@ def test_an_empty_output_launches_nothing():
 def test_modelled_cycles(name, shape, dtype, goal):
     choice.forget_sizes()
     assert costmodel.model(calls(name, shape, dtype)).cycles <= goal
+
+
+def test_no_form_of_ffn_loses_the_tiling():
+    """PyPTO's merging of tasks goes by the graph's shape, which a bias or another activation changes."""
+    shape, example = (512, 1024, 2816), catalog.shipped("ffn").example
+    plain = costmodel.model(calls("ffn", shape)).cycles
+    for form in {"act_mode": "relu"}, {"example": functools.partial(example, bias=True)}:
+        assert costmodel.model(calls("ffn", shape, **form)).cycles <= 1.15 * plain
 
 
 @pytest.mark.parametrize(
