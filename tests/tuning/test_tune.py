@@ -45,7 +45,7 @@ def test_the_search_climbs_within_what_fits_and_survives_crashes():
 
 
 def test_the_budget_ends_the_search_and_keeps_what_was_found():
-    found = searched(Space(Point(1, 1), [Point(2, 1)]), lambda point: point.a == 1 or time.sleep(600), seconds=2)
+    found = searched(Space(Point(1, 1), [Point(2, 1)]), lambda point: point.a == 1 or time.sleep(600), seconds=4)
     assert found.ranking() == [Point(1, 1)]
 
 

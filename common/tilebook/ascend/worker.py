@@ -4,6 +4,7 @@ A failed compile spoils PyPTO for the rest of its process, and some tilings cras
 a process of its own. A fork already has torch loaded and sees the caller's kernel, wherever that was defined.
 """
 
+import contextlib
 import ctypes
 import faulthandler
 import os
@@ -13,10 +14,11 @@ import shutil
 import signal
 import sys
 import tempfile
+import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -37,6 +39,30 @@ def default_seconds() -> float:
 
 def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _skip_inherited_exit_handlers() -> None:
+    """C's exit runs its handlers newest first, so it will stop here. The parent's may wait for threads that a fork
+    does not have, as the profiler's do."""
+    libc = ctypes.CDLL(None)
+    libc.on_exit(libc["_exit"], None)
+    libc["__cxa_atexit"](libc.fflush, None, None)
+
+
+@contextlib.contextmanager
+def _ctrl_c_deferred() -> Iterator[None]:
+    """Python discards a KeyboardInterrupt that is raised in one of the hooks round a fork."""
+    handler, caught = signal.getsignal(signal.SIGINT), []
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *_: caught.append(True))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if caught:
+        signal.raise_signal(signal.SIGINT)
 
 
 def available_memory() -> int:
@@ -69,15 +95,22 @@ class Worker:
         self._result = self.folder / "result.pickle"
         sys.stdout.flush()
         sys.stderr.flush()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)  # the child keeps off torch's threads
-            self.pid = os.fork()
-        if self.pid == 0:
-            self._run(job)
+        self.pid = 0
+        try:
+            with _ctrl_c_deferred():
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)  # it keeps off torch's threads
+                    self.pid = os.fork()
+                if self.pid == 0:
+                    self._run(job)
+        except BaseException:
+            self.close()
+            raise
 
     def _run(self, job: Callable[[], Any]) -> NoReturn:
         try:
             die_with_parent()
+            _skip_inherited_exit_handlers()
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
             faulthandler.disable()
             screen = os.open(self.screen, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -97,9 +130,6 @@ class Worker:
             draft.write_bytes(pickle.dumps(outcome))
             draft.rename(self._result)
             # C's exit, not Python's: it flushes PyPTO's C++ streams, and runs none of the parent's Python clean-up.
-            # Other libraries' destructors may fail or hang in a fork, as the profiler's does; the result stands.
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(5)
             ctypes.CDLL(None).exit(0)
         except BaseException:
             traceback.print_exc()
@@ -141,7 +171,7 @@ class Worker:
         self._stopped, self._status = reason, os.waitpid(self.pid, 0)[1]
 
     def close(self) -> None:
-        if self._status is None:
+        if self.pid and self._status is None:
             self._stop("was interrupted")
         shutil.rmtree(self.folder, ignore_errors=True)
 
