@@ -8,6 +8,7 @@ replayed from a CUDA graph, where only the GPU's does. It needs transformers 5 a
 
 import argparse
 import copy
+import inspect
 import statistics
 import sys
 import time
@@ -17,7 +18,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig, StaticCache
+from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig, LlamaForCausalLM, StaticCache
 
 from tilebook import ops
 from tilebook.core.dtypes import parse_dtype
@@ -26,6 +27,8 @@ from tilebook.nn import swap_mlps
 HEAD_WIDTH = 128
 FP32_TOLERANCE = 5e-5  # of the largest logit
 ERROR_RATIO = 1.5  # as for the ffn sample: our RMS error against PyTorch's own in that dtype
+# transformers renamed this argument within version 5.
+CACHE = "cache" if "cache" in inspect.signature(LlamaForCausalLM.forward).parameters else "past_key_values"
 
 Decode = Callable[[], Tensor]
 
@@ -60,7 +63,7 @@ def decode(model: Any, prompt: Tensor, steps: int, forced: Tensor | None = None)
     """Greedy tokens [batch, steps] and their logits. With `forced`, those tokens are fed back in place of its own."""
     cache, fed, logits = DynamicCache(config=model.config), prompt, []
     for step in range(steps):
-        logits.append(model(fed, past_key_values=cache, logits_to_keep=1).logits)
+        logits.append(model(fed, logits_to_keep=1, **{CACHE: cache}).logits)
         fed = logits[-1].argmax(-1) if forced is None else forced[:, step : step + 1]
     joined = torch.cat(logits, 1).float()
     return joined.argmax(-1), joined
@@ -100,12 +103,12 @@ def rms(values: Tensor) -> float:
 def eager_decoder(model: Any, prompt: Tensor, steps: int) -> Callable[[], Decode]:
     def prefill() -> Decode:
         cache = DynamicCache(config=model.config)
-        first = model(prompt, past_key_values=cache, logits_to_keep=1).logits.argmax(-1)
+        first = model(prompt, logits_to_keep=1, **{CACHE: cache}).logits.argmax(-1)
 
         def run() -> Tensor:
             token = first
             for _ in range(steps):
-                token = model(token, past_key_values=cache).logits.argmax(-1)
+                token = model(token, **{CACHE: cache}).logits.argmax(-1)
             return token
 
         return run
@@ -131,7 +134,7 @@ class StaticDecoder:
     def forward(self, tokens: Tensor, positions: Tensor) -> None:
         mask = (self.slots <= positions[..., None])[:, None].expand(len(tokens), -1, -1, -1)
         output = self.model(
-            tokens, attention_mask=mask, position_ids=positions, past_key_values=self.cache, logits_to_keep=1
+            tokens, attention_mask=mask, position_ids=positions, logits_to_keep=1, **{CACHE: self.cache}
         )
         self.token.copy_(output.logits.argmax(-1))
         self.position.copy_(positions[:, -1:] + 1)
