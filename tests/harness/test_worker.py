@@ -25,6 +25,12 @@ def test_a_library_that_calls_exit_is_reported_with_its_status():
         worker.result()
 
 
+def test_a_crash_after_the_job_has_returned_is_still_a_crash():
+    libc = ctypes.CDLL(None)
+    with Worker(lambda: libc.on_exit(libc.abort, None)) as worker, pytest.raises(KernelError, match="crashed"):
+        worker.result()
+
+
 def test_ctrl_c_during_the_fork_is_not_lost(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     presses = [signal.SIGINT]  # a hook cannot be removed, so it fires once

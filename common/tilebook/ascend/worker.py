@@ -126,9 +126,7 @@ class Worker:
                 outcome = error
             except Exception:
                 outcome = KernelError(traceback.format_exc())
-            draft = self._result.with_suffix(".draft")
-            draft.write_bytes(pickle.dumps(outcome))
-            draft.rename(self._result)
+            self._result.write_bytes(pickle.dumps(outcome))
             # C's exit, not Python's: it flushes PyPTO's C++ streams, and runs none of the parent's Python clean-up.
             ctypes.CDLL(None).exit(0)
         except BaseException:
@@ -154,7 +152,7 @@ class Worker:
             select.select([], [], [], 0.01)
         if self._stopped:
             raise KernelError(f"PyPTO {self._stopped}. Larger tiles or a smaller shape make a smaller graph.")
-        if not self._result.exists():
+        if self._status or not self._result.exists():  # a crash on the way out may have cut its logs short
             code = os.waitstatus_to_exitcode(self._status or 0)
             how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
             last_words = (
