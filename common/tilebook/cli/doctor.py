@@ -7,18 +7,13 @@ import argparse
 from pathlib import Path
 
 import tilebook
+from tilebook.cli import options
 from tilebook.core import modes
 from tilebook.errors import SetupError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--run_mode",
-        "--run-mode",
-        type=str.lower,
-        choices=modes.MODES,
-        help="the mode that must be ready (default: npu on an NPU box, else sim)",
-    )
+    options.add_run_mode(parser, modes.MODES, "the mode that must be ready (default: npu on an NPU box, else sim)")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -13,14 +13,14 @@ if TYPE_CHECKING:
     import torch
 
 
+def add_run_mode(
+    parser: argparse.ArgumentParser, choices: tuple[str, ...], help: str, default: str | None = None
+) -> None:
+    parser.add_argument("--run_mode", "--run-mode", type=str.lower, choices=choices, default=default, help=help)
+
+
 def add_target(parser: argparse.ArgumentParser, run_modes: tuple[str, ...] = modes.MODES) -> None:
-    parser.add_argument(
-        "--run_mode",
-        "--run-mode",
-        type=str.lower,
-        choices=run_modes,
-        help="where the kernel runs (default: npu on an NPU box, else sim)",
-    )
+    add_run_mode(parser, run_modes, "where the kernel runs (default: npu on an NPU box, else sim)")
     parser.add_argument("--shape", help="a shape of your own, such as 2048x2048; for ffn, TOKENSxHIDDENxINNER")
     parser.add_argument("--dtype", help="fp32, fp16, bf16, ...")
     parser.add_argument("--json", metavar="FILE", type=output_file, help="write the rows as JSON; - is stdout")

@@ -11,6 +11,7 @@ import threading
 import traceback
 from pathlib import Path
 
+from tilebook.cli import options
 from tilebook.environment.imports import require_imports
 from tilebook.errors import SetupError, TilebookError
 
@@ -18,14 +19,8 @@ from tilebook.errors import SetupError, TilebookError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [-h] [--run_mode {emu,sim}] [--allow-partial] SCRIPT [ARG...]"
     parser.allow_abbrev = False  # or a script's own `--run` would be refused as ambiguous
-    parser.add_argument(
-        "--run_mode",
-        "--run-mode",
-        type=str.lower,
-        choices=("emu", "sim"),
-        default="emu",
-        help="emu (the default) runs real sizes; sim uses PyPTO's own compiler and interpreter",
-    )
+    explanation = "emu (the default) runs real sizes; sim uses PyPTO's own compiler and interpreter"
+    options.add_run_mode(parser, ("emu", "sim"), explanation, default="emu")
     parser.add_argument(
         "--allow-partial", "--allow_partial", action="store_true", help="accept outputs that are left partly unwritten"
     )
