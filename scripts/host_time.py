@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 
-from tilebook import ops, report
+from tilebook import cli, ops, report
 from tilebook.cuda import backend
-from tilebook.cuda.bench import host_time
+from tilebook.cuda.bench import host_time, refuse_interpreter
 from tilebook.cuda.toolchain import tl, triton
-from tilebook.errors import SetupError
 
 ROUNDS = 7
 # Small shapes, so that the GPU keeps up: (label, function, shape, options of the spec's example).
@@ -51,10 +50,9 @@ def contenders(device: torch.device) -> dict[tuple[str, str], Callable[[], objec
     return runs
 
 
-def main() -> None:
+def main() -> int:
+    refuse_interpreter()
     device = backend.device()
-    if device.type != "cuda":
-        raise SetupError("Triton's interpreter says nothing about speed. Unset TRITON_INTERPRET, and use a GPU.")
     torch.cuda.set_device(device)
     runs = contenders(device)
     rounds = [{key: host_time(run) for key, run in runs.items()} for _ in range(1 + ROUNDS)][1:]  # the first compiles
@@ -67,11 +65,8 @@ def main() -> None:
     console = report.console(None)
     console.print(f"{backend.describe()}. A bare Triton launch takes {bare:.1f} µs.")
     console.print(report.table(("call", "µs", "above bare", "eager µs"), cells, left=1))
+    return 0
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except SetupError as error:
-        print(error, file=sys.stderr)
-        sys.exit(error.exit_status)
+    sys.exit(cli.plainly(main))

@@ -21,9 +21,13 @@ LIMIT_BYTES = 2**30  # far beyond the cache, and long enough to hide the launch
 MATMUL_SIZE = 8192
 
 
-def measure(operator: Operator, arguments: Arguments) -> Measurement:
+def refuse_interpreter() -> None:
     if INTERPRETED:
         raise SetupError("Triton's interpreter says nothing about speed. Unset TRITON_INTERPRET, and use a GPU.")
+
+
+def measure(operator: Operator, arguments: Arguments) -> Measurement:
+    refuse_interpreter()
     named = operator.named(arguments)
     outputs = as_tuple(call.call(operator, arguments))
     device, dtype = outputs[0].device, outputs[0].dtype

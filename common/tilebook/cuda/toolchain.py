@@ -2,6 +2,7 @@
 
 import sys
 
+from tilebook.environment.imports import release
 from tilebook.errors import SetupError
 
 try:
@@ -18,7 +19,7 @@ except ImportError as error:
 
 __all__ = ["INTERPRETED", "TensorDescriptor", "tl", "triton"]
 
-if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
+if release(triton.__version__) < (3, 6):
     raise SetupError(f"The CUDA kernels need Triton 3.6 or later, not {triton.__version__}: pip install 'triton>=3.6'")
 
 # TRITON_INTERPRET=1 runs kernels on the CPU, with NumPy. It is a constexpr so that kernels can read it too.
