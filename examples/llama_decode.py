@@ -21,7 +21,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig, LlamaForCausalLM, StaticCache
 
 from tilebook import ops
-from tilebook.core.dtypes import parse_dtype
+from tilebook.contract.dtypes import parse_dtype
 from tilebook.nn import swap_mlps
 
 HEAD_WIDTH = 128

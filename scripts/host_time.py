@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from tilebook import cli, ops, report
-from tilebook.cuda import backend
-from tilebook.cuda.bench import host_time, refuse_interpreter
+from tilebook.bench.cuda import host_time, refuse_interpreter
 from tilebook.cuda.toolchain import tl, triton
+from tilebook.runtime import cuda as backend
 
 ROUNDS = 7
 # Small shapes, so that the GPU keeps up: (label, function, shape, options of the spec's example).

@@ -19,6 +19,8 @@ step() {
 step ruff check .
 step ruff format --check .
 step mypy
+echo "== lint-imports"
+python3 -c 'from importlinter.cli import lint_imports_command as run; run()' --no-cache || failed+=(lint-imports)
 # Each worker has a core's worth of work, so torch's own threads would only get in the way.
 OMP_NUM_THREADS=${OMP_NUM_THREADS:-1} step pytest -n auto --maxprocesses 4 --dist worksteal "$@"
 

@@ -1,15 +1,17 @@
 """What every test shares: no user's stored tilings, and property tests that draw the same inputs on every run."""
 
+import functools
+import importlib.util
 import json
 import os
-import shutil
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from machines import box, checkout, host  # noqa: F401 (fixtures)
+from own_sample import write_sample
 from tilebook import cli
-from tilebook.core import catalog
 
 # With no GPU, the Triton kernels run under its interpreter. Triton reads this when it is imported.
 if not torch.cuda.is_available():
@@ -46,16 +48,35 @@ def command(capfd, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def copy_sample(tmp_path):
-    """`cp -r` of a sample, with pieces of its kernel file replaced."""
+def own_sample(tmp_path):
+    """A user's sample, a softmax of rows unless parts of it are replaced. See own_sample.py."""
+    return functools.partial(write_sample, tmp_path / "samples")
 
-    def copy(sample, name, *edits):
-        folder = tmp_path / "samples" / name
-        shutil.copytree(catalog.shipped_folder() / sample, folder, ignore=shutil.ignore_patterns("__pycache__"))
-        kernel = folder / f"{sample}.py"
-        for old, new in edits:
-            assert old in kernel.read_text()
-            kernel.write_text(kernel.read_text().replace(old, new))
-        return folder
 
-    return copy
+def require(device_type):
+    if device_type == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if device_type == "cpu" and not importlib.util.find_spec("pypto"):
+        pytest.skip("CPU tensors run the PyPTO kernel, and pypto is not installed")
+    return torch.empty(0, device=device_type).device
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    """A test that takes this runs the PyPTO kernels in emu, and the Triton kernels too where there is a GPU."""
+    return require(request.param)
+
+
+@pytest.fixture
+def cpu():
+    return require("cpu")
+
+
+@pytest.fixture
+def gpu():
+    return require("cuda")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

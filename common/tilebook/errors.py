@@ -1,5 +1,9 @@
 """The errors that the command line prints as one message, with no traceback."""
 
+import os
+import sys
+from collections.abc import Callable
+
 
 class TilebookError(RuntimeError):
     """A failure whose message names the cause and the fix."""
@@ -40,3 +44,18 @@ class DtypeError(ArgumentTypeError, NotImplementedError):
 
 class DimensionError(ArgumentError, IndexError):
     """A `dim` names no axis of the tensor."""
+
+
+def plainly(command: Callable[[], int]) -> int:
+    """Run a command, and report our own errors as a message and an exit status."""
+    try:
+        return command()
+    except TilebookError as error:
+        print(f"tilebook: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        print("tilebook: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as in `tilebook doctor | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

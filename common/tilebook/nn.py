@@ -1,5 +1,6 @@
 """Modules that run our operators, and a way to put them into a Hugging Face model."""
 
+from tilebook import ops  # noqa: F401 (the shipped operators take their names first)
 from tilebook.pytorch.huggingface import SwapReport, swap_mlps
 from tilebook.pytorch.modules import FeedForward, PReLU
 

@@ -8,24 +8,22 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from tilebook.core import catalog
-from tilebook.core.record import track
+from tilebook.contract import catalog as _catalog
+from tilebook.pytorch import registry as _registry
 from tilebook.pytorch.plan import Plan
-from tilebook.pytorch.registry import Registry, identifier
+from tilebook.runtime.record import track
 
 __all__ = ["Plan", "ffn", "geglu", "gelu", "linspace", "load", "prelu", "silu", "softmax", "swiglu", "track"]
 
-_registry = Registry(globals())
-
 # These take their names first, so that no copy of a sample can, wherever it lies and whatever it is called.
-silu = _registry.function(catalog.shipped("activation", "silu"))
-gelu = _registry.function(catalog.shipped("activation", "gelu"))
-swiglu = _registry.function(catalog.shipped("activation", "swiglu"))
-geglu = _registry.function(catalog.shipped("activation", "geglu"))
-softmax = _registry.function(catalog.shipped("softmax"))
-prelu = _registry.function(catalog.shipped("prelu"))
-linspace = _registry.function(catalog.shipped("linspace"))
-ffn = _registry.function(catalog.shipped("ffn"))
+silu = _registry.shipped("activation", "silu")
+gelu = _registry.shipped("activation", "gelu")
+swiglu = _registry.shipped("activation", "swiglu")
+geglu = _registry.shipped("activation", "geglu")
+softmax = _registry.shipped("softmax")
+prelu = _registry.shipped("prelu")
+linspace = _registry.shipped("linspace")
+ffn = _registry.shipped("ffn")
 
 
 def load(sample: str | os.PathLike[str]) -> Any:
@@ -33,19 +31,19 @@ def load(sample: str | os.PathLike[str]) -> Any:
 
     For a sample with several operators, returns a namespace of functions: `load("my_activation").silu`.
     """
-    operators = catalog.select(os.fspath(sample))
-    if len(operators) == 1:
-        return _registry.function(operators[0])
-    return SimpleNamespace(**{identifier(operator.name): _registry.function(operator) for operator in operators})
+    operators = _catalog.select(os.fspath(sample))
+    functions = {_registry.identifier(operator.name): _registry.function(operator) for operator in operators}
+    globals().update(_registry.functions)
+    return SimpleNamespace(**functions) if len(operators) > 1 else functions.popitem()[1]
 
 
 def __getattr__(name: str) -> Callable[..., Any]:
     """Look again: the sample may be new, or TILEBOOK_PATH may have changed."""
     broken = {} if name.startswith("_") else _registry.discover()
-    if name in globals():
-        return globals()[name]
+    if name in _registry.functions:
+        return globals().setdefault(name, _registry.functions[name])
     reasons = "".join(f" The sample {folder} did not load: {error!r}." for folder, error in broken.items())
-    cause = next((error for folder, error in broken.items() if identifier(folder.name) == name), None)
+    cause = next((error for folder, error in broken.items() if _registry.identifier(folder.name) == name), None)
     raise AttributeError(
         f"tilebook.ops has no operator {name!r}.{reasons or ' For a sample of your own, call ops.load(FOLDER).'}"
     ) from cause
@@ -53,3 +51,4 @@ def __getattr__(name: str) -> Callable[..., Any]:
 
 # Now, and not on first use: torch.compile cannot trace a registration, and torch.ops has no hook for one.
 _registry.discover()
+globals().update(_registry.functions)

@@ -1,7 +1,6 @@
 """Everything that a sample's spec.py needs, under one import."""
 
-from tilebook.check.precision import Comparison, exact, last_place, like_pytorch, ulp
-from tilebook.core.arguments import (
+from tilebook.contract.arguments import (
     require_choice,
     require_dim,
     require_dtype,
@@ -10,8 +9,9 @@ from tilebook.core.arguments import (
     require_number,
     require_tensor,
 )
-from tilebook.core.contract import Case, Operator, Shape
-from tilebook.core.dtypes import FLOATS, FP8, INTEGERS
+from tilebook.contract.dtypes import FLOATS, FP8, INTEGERS
+from tilebook.contract.operator import Case, Operator, Shape
+from tilebook.contract.precision import Comparison, exact, last_place, like_pytorch, ulp
 from tilebook.errors import ArgumentError
 
 __all__ = [

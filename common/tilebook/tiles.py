@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import pypto
 import torch
 
-from tilebook.ascend import chip
 from tilebook.errors import UnsupportedError
-from tilebook.tuning.choice import tunable
-from tilebook.tuning.space import Space, Tiling, ceil_div, round_up, spread_flat, spread_rows
+from tilebook.tiling import chip
+from tilebook.tiling.choice import tunable
+from tilebook.tiling.space import Space, Tiling, ceil_div, round_up, spread_flat, spread_rows
 
 __all__ = [
     "Space", "Tiling", "UnsupportedError", "ceil_div", "chip", "from_fp32", "gelu", "in_memory_order", "round_up",

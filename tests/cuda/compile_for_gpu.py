@@ -11,8 +11,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tilebook.core import call, catalog
+from tilebook.contract import catalog
 from tilebook.cuda import launch
+from tilebook.runtime import call
 
 CAPABILITY = int(sys.argv[1])
 found, launches = {}, []

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from tilebook.check.verify import verify
-from tilebook.core import call, catalog
+from tilebook.contract import catalog
+from tilebook.runtime import call
 
 ACTIVATIONS = ("silu", "gelu", "swiglu", "geglu")
 
@@ -36,7 +37,7 @@ class Kernels:
 @pytest.fixture(scope="session")
 def cuda():
     pytest.importorskip("triton", reason="the CUDA kernels need Triton")
-    from tilebook.cuda import backend
+    from tilebook.runtime import cuda as backend
 
     return Kernels(backend.device())
 
@@ -47,11 +48,6 @@ def gpu(cuda):
         pytest.skip("needs a GPU")
     yield cuda
     torch.cuda.empty_cache()
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 @pytest.fixture

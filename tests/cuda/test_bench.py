@@ -6,7 +6,7 @@ from tilebook.errors import SetupError
 
 @pytest.fixture
 def bench(cuda):
-    from tilebook.cuda import bench
+    from tilebook.bench import cuda as bench
 
     return bench
 

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import bfloat16, float16, float32
 
-from tilebook.core.dtypes import FLOATS
+from tilebook.contract.dtypes import FLOATS
 
 FEW = ["few_tokens_kernel"] * 2
 MANY = ["many_tokens_kernel", "residual_kernel"]

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import bfloat16, float16, float32
 
-from tilebook.core import call
+from tilebook.runtime import call
 
 
 def prefilled(gpu, name, *args, **kwargs):

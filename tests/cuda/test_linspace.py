@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tilebook.core.dtypes import FLOATS, INTEGERS
+from tilebook.contract.dtypes import FLOATS, INTEGERS
 
 quick = settings(max_examples=30)
 

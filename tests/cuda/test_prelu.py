@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tilebook.core.dtypes import FLOATS, FP8
+from tilebook.contract.dtypes import FLOATS, FP8
 from tilebook.errors import UnsupportedError
 
 

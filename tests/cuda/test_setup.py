@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from tilebook.core import catalog
+from tilebook.contract import catalog
 from tilebook.errors import SetupError
 
 SOFTMAX = str(catalog.shipped_folder() / "softmax" / "softmax_cuda.py")
@@ -25,7 +25,7 @@ CHECK_EVERY_OPERATOR = """
 import torch
 from tilebook import ops
 from tilebook.check.verify import verify
-from tilebook.cuda import backend
+from tilebook.runtime import cuda as backend
 from tilebook.spec import Case
 
 for name in "silu", "gelu", "swiglu", "geglu", "softmax", "linspace", "prelu", "ffn":
@@ -57,7 +57,7 @@ def test_missing_triton_is_one_message(tmp_path, command):
 
 @pytest.fixture
 def backend(cuda, monkeypatch):
-    from tilebook.cuda import backend
+    from tilebook.runtime import cuda as backend
 
     monkeypatch.setattr(backend, "INTERPRETED", False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tilebook.core.dtypes import FLOATS
+from tilebook.contract.dtypes import FLOATS
 
 
 def passes(launches):

@@ -5,8 +5,8 @@ import math
 import pytest
 
 from tilebook.check.verify import verify
-from tilebook.core import catalog
-from tilebook.core.dtypes import dtype_name
+from tilebook.contract import catalog
+from tilebook.contract.dtypes import dtype_name
 
 
 def small_cases():

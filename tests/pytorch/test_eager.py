@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from pytorch.support import EXAMPLES, assert_near, each_example
 from tilebook import ops
-from tilebook.core import call
 from tilebook.errors import ArgumentError, ArgumentTypeError, DimensionError, DtypeError
 from tilebook.pytorch.binding import binder
+from tilebook.runtime import call
 
 
 @each_example

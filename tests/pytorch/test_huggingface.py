@@ -10,7 +10,7 @@ from torch import nn
 
 from pytorch.support import assert_near, import_example
 from tilebook import ops
-from tilebook.core import catalog
+from tilebook.contract import catalog
 from tilebook.errors import UnsupportedError
 from tilebook.nn import swap_mlps
 from tilebook.pytorch.huggingface import LLAMA_FAMILY

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from pytorch.support import assert_near
 from tilebook import ops
-from tilebook.core import catalog
+from tilebook.contract import catalog
 from tilebook.errors import SetupError, UnsupportedError
 
 SPEC = """

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 
 from pytorch.support import assert_near, each_example
 from tilebook import ops
-from tilebook.core import call
 from tilebook.errors import ArgumentError
+from tilebook.runtime import call
 
 
 @each_example

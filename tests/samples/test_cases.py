@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tilebook.check import runner, selection
-from tilebook.core import catalog
+from tilebook.contract import catalog
 
 pytest.importorskip("pypto")
 CPU = torch.device("cpu")

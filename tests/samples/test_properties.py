@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tilebook.check.verify import verify
-from tilebook.core import catalog
-from tilebook.core.contract import Case
-from tilebook.core.dtypes import FLOATS, INTEGERS
+from tilebook.contract import catalog
+from tilebook.contract.dtypes import FLOATS, INTEGERS
+from tilebook.contract.operator import Case
 
 pytest.importorskip("pypto")
 pytestmark = pytest.mark.filterwarnings("error::tilebook.emu.KernelWarning")

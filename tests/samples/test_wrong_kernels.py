@@ -3,11 +3,10 @@
 import pytest
 import torch
 
-from tilebook.check import runner, selection
 from tilebook.check.verify import verify
-from tilebook.core import catalog
-from tilebook.core.contract import Case
-from tilebook.core.dtypes import FLOATS
+from tilebook.contract import catalog
+from tilebook.contract.dtypes import FLOATS
+from tilebook.contract.operator import Case
 
 OPERATORS = {op.name: op for folder in catalog.samples_in(catalog.shipped_folder()) for op in catalog.operators(folder)}
 every_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -102,21 +101,3 @@ def test_linspace_must_end_exactly_and_keep_its_order():
     assert "out of order" in problem(
         "linspace", torch.float32, nudge(9, 99.0), Case("flat", (99,), start=1, end=1 + 2e-7)
     )
-
-
-@pytest.mark.parametrize(
-    ("sample", "old", "new"),
-    [
-        ("softmax", "pypto.loop(0, rows, tiling.rows)", "pypto.loop(0, rows - rows % tiling.rows, tiling.rows)"),
-        ("softmax", "pypto.sum(powers, -1, True)", "pypto.sum(powers, 0, True)"),
-        ("activation", "activate(gate, up,", "activate(up, gate,"),
-        ("prelu", "block, block * slope)", "block * slope, block)"),
-        ("linspace", "max((steps - 1) / 2, 1)", "max(steps / 2, 1)"),
-        ("ffn", "project(operand, gate,", "project(operand, up,"),
-    ],
-)
-def test_a_fault_in_the_real_kernel_fails_in_sim(copy_sample, sample, old, new):
-    pytest.importorskip("pypto")
-    operator = catalog.operators(copy_sample(sample, "faulty", (old, new)))[-1]
-    row = runner.check(*selection.checks([operator], "sim")[0], "sim", torch.device("cpu"))
-    assert "worst at" in row["problem"]

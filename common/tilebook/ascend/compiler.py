@@ -25,6 +25,7 @@ class KernelCall:
     kernel: private.Kernel
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    emulator: private.Handler | None = None  # finds the line of a fault that PyPTO's passes leave unplaced
 
     def __post_init__(self) -> None:
         self.tensors, self.constants, _ = private.split_arguments(self.kernel, self.args, self.kwargs)
@@ -36,9 +37,8 @@ class KernelCall:
 
     def emulate(self) -> None:
         """Run the call in emu, on copies of its tensors."""
-        from tilebook import emu
-
-        emu.run_kernel(self.kernel, tuple(tensor.detach().clone() for tensor in self.tensors), self.constants)
+        if self.emulator:
+            self.emulator(self.kernel, tuple(tensor.detach().clone() for tensor in self.tensors), self.constants)
 
 
 @dataclasses.dataclass

@@ -6,9 +6,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from tilebook.ascend import chip, diagnosis
+from tilebook.ascend import diagnosis
 from tilebook.ascend.compiler import Compiled, KernelCall, compiled
 from tilebook.errors import KernelError
+from tilebook.tiling import chip
 
 # The report's name for each pipe, and ours. MTE_IN loads from memory, MTE_OUT stores, MTE1 feeds the cube from L1.
 PIPES = {"MTE_IN": "load", "Vector": "vector", "MTE1": "l1", "Cube": "cube", "MTE_OUT": "store"}

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tilebook.core.folders import cache_folder
+from tilebook.environment.folders import cache_folder
 from tilebook.environment.imports import release
 from tilebook.errors import SetupError
 

@@ -16,11 +16,12 @@ import torch
 
 from tilebook.ascend import npu_failure
 from tilebook.ascend.compiler import KEEP_VARIABLE
-from tilebook.core.device_id import device_id
 from tilebook.environment import cann
-from tilebook.environment.devices import select_npu
+from tilebook.environment.devices import device_id, select_npu
 from tilebook.environment.imports import import_torch_npu, installed_version
 from tilebook.errors import SetupError
+from tilebook.tiling import chip
+from tilebook.tiling.chip import Chip
 
 WARM_UPS = 2  # the first call compiles
 BATCHES = 3
@@ -65,14 +66,17 @@ def _redirect_output() -> None:
     os.environ["TILE_FWK_OUTPUT_DIR"] = folder
 
 
-def chip_name() -> str:
-    """The current device's model, such as Ascend910B3."""
-    return _runtime().get_device_name(_runtime().current_device())
+@functools.cache
+def chip_of(device: torch.device) -> Chip:
+    name = _runtime().get_device_name(device.index)
+    cubes = chip.CUBE_CORES_OF.get(name.removeprefix("Ascend"), chip.CUBE_CORES)
+    return Chip(cubes, 2 * cubes, name)
 
 
 def describe() -> str:
+    index = _runtime().current_device()
     return (
-        f"{chip_name()} (npu:{_runtime().current_device()}), CANN {cann.version() or 'of unknown version'}, "
+        f"{_runtime().get_device_name(index)} (npu:{index}), CANN {cann.version() or 'of unknown version'}, "
         f"PyPTO {installed_version('pypto')}, torch {torch.__version__}, torch_npu {import_torch_npu().__version__}"
     )
 

@@ -74,7 +74,6 @@ def _intercepted_call(kernel: Kernel, *args: Any, **kwargs: Any) -> None:
 @contextlib.contextmanager
 def intercept(handler: Handler, *, all_threads: bool = False) -> Iterator[None]:
     """Send this thread's kernel calls to `handler(kernel, args, kwargs)`. PyPTO is as it was afterwards."""
-    require_supported_version()
     shared = handler if all_threads else None
     with _patch_lock:
         _open_handlers.append(shared)

@@ -19,15 +19,15 @@ def fits_interpreter(call: KernelCall) -> bool:
 
 def run_kernel(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Compile a call through every pass, check the final graph against the first, and write its values."""
-    _run(KernelCall(kernel, args, kwargs), all_passes=True)
+    run(KernelCall(kernel, args, kwargs), all_passes=True)
 
 
 def interpret(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Write a call's values from the tensor graph alone. Quicker, but it proves nothing about the tiles."""
-    _run(KernelCall(kernel, args, kwargs), all_passes=False)
+    run(KernelCall(kernel, args, kwargs), all_passes=False)
 
 
-def _run(call: KernelCall, all_passes: bool, before_scheduling: bool = False) -> None:
+def run(call: KernelCall, all_passes: bool, before_scheduling: bool = False) -> None:
     if not fits_interpreter(call):
         raise UnsupportedError(
             f"{call.code.co_name}'s tensors hold {sum(t.numel() for t in call.tensors):,} elements, and PyPTO's "
@@ -36,7 +36,7 @@ def _run(call: KernelCall, all_passes: bool, before_scheduling: bool = False) ->
     with compiled(call, interpret=True, all_passes=all_passes, before_scheduling=before_scheduling) as result:
         # The interpreter cannot read back a spilled tile of unaligned width, through no fault of the kernel.
         if not before_scheduling and re.search(r"= !\d+ TILE_COPY_IN.*#workspace_base_offset", result.log):
-            return _run(call, all_passes, before_scheduling=True)
+            return run(call, all_passes, before_scheduling=True)
         if all_passes:
             _require_verdict(call, result)
         values = [_dumped(call, result, index) for index in range(len(call.tensors))]

@@ -2,12 +2,13 @@
 
 import dataclasses
 
-from tilebook.ascend import backend, chip, costmodel
+from tilebook.ascend import costmodel
 from tilebook.ascend.worker import Worker
 from tilebook.bench.measurement import Measurement
-from tilebook.core.contract import Arguments, Operator
+from tilebook.contract.operator import Arguments, Operator
 from tilebook.errors import KernelError
-from tilebook.tuning import choice
+from tilebook.runtime.sim import kernel_calls
+from tilebook.tiling import chip, choice
 
 # The example tiles make graphs of many thousand tasks; past this time their figure is left out.
 EXAMPLE_SECONDS = 60.0
@@ -24,7 +25,7 @@ def model(
     operator: Operator, arguments: Arguments, traffic: int, flops: int, bandwidth_gbps: float
 ) -> tuple[Measurement, costmodel.Modelled]:
     with choice.observed() as requests:
-        calls = backend.kernel_calls(operator, arguments)
+        calls = kernel_calls(operator, arguments)
     with Worker(lambda: _example_cycles(operator, arguments, requests), EXAMPLE_SECONDS) as rival:
         modelled = costmodel.model(calls, timeline=True)
         try:
@@ -52,4 +53,4 @@ def _example_cycles(operator: Operator, arguments: Arguments, requests: list[cho
     if not examples:
         return None
     with choice.forced(examples):
-        return costmodel.model(backend.kernel_calls(operator, arguments)).cycles
+        return costmodel.model(kernel_calls(operator, arguments)).cycles

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from tilebook.core.dtypes import shape_name
+from tilebook.contract.dtypes import shape_name
 from tilebook.report import Row
 
 COLOURS = ("#2a78d6", "#9a9a9a", "#e8862a", "#2e9e5b")  # ours first

@@ -6,7 +6,7 @@ from rich.console import Console
 
 from tilebook import report
 from tilebook.bench.measurement import Measurement
-from tilebook.core.dtypes import shape_name
+from tilebook.contract.dtypes import shape_name
 from tilebook.report import Row, figure
 
 

@@ -6,8 +6,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from tilebook import report
-from tilebook.ascend import chip
 from tilebook.ascend.costmodel import Modelled
+from tilebook.tiling import chip
 
 COLOURS = {"load": "#2a78d6", "vector": "#e8862a", "l1": "#8e6bbf", "cube": "#d1383d", "store": "#2e9e5b"}
 

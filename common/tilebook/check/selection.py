@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from tilebook.core.contract import Case, Operator
-from tilebook.core.dtypes import parse_dtype, parse_shape
+from tilebook.contract.dtypes import parse_dtype, parse_shape
+from tilebook.contract.operator import Case, Operator
 from tilebook.errors import SetupError
+from tilebook.runtime import is_cuda
 
 
 class Chosen(NamedTuple):
@@ -27,7 +28,7 @@ def checks(
     """`names` are operators' or cases'. A named case runs in all its dtypes; with none named, the quick ones run."""
     operators = [op for op in operators if op.name in names] or operators
     case_names = set(names) - {op.name for op in operators}
-    known = {case.name: None for op in operators for case in op.cases if case.runs_in(mode)}
+    known = {case.name: None for op in operators for case in op.cases if case.runs_on(is_cuda(mode))}
     if unknown := case_names - set(known):
         raise SetupError(f"No case is named {min(unknown)!r} in {mode} mode. The cases: {', '.join(known)}.")
     if shape is not None and case_names:
@@ -40,7 +41,7 @@ def checks(
         Chosen(op, case, each)
         for op in operators
         for case in op.cases
-        if case.runs_in(mode) and case.name in (case_names or known)
+        if case.runs_on(is_cuda(mode)) and case.name in (case_names or known)
         for each in case.dtypes
         if wanted in (None, each)
     ]
@@ -55,7 +56,7 @@ def benchmarks(operator: Operator, mode: str, shape: str | None = None, dtype: s
     """The operator's benchmark cases; if it declares none, its first case."""
     if shape is not None:
         return [own_shape(operator, shape, dtype)]
-    cases = [case for case in operator.benchmarks if case.runs_in(mode)] or operator.cases[:1]
+    cases = [case for case in operator.benchmarks if case.runs_on(is_cuda(mode))] or operator.cases[:1]
     return [Chosen(operator, case, case.dtypes[0] if dtype is None else parse_dtype(dtype)) for case in cases]
 
 

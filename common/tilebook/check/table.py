@@ -7,10 +7,10 @@ from rich.table import Table
 from rich.text import Text
 
 from tilebook import report
-from tilebook.ascend import chip
-from tilebook.core.contract import Operator
-from tilebook.core.dtypes import dtype_name, shape_name
+from tilebook.contract.dtypes import dtype_name, shape_name
+from tilebook.contract.operator import Operator
 from tilebook.report import Row, figure
+from tilebook.tiling import chip
 
 
 def verdict(passed: bool) -> Text:
@@ -21,12 +21,12 @@ def label(row: Row) -> str:
     return f"{row['op']} {row['case']} {shape_name(row['shape'])} {row['dtype']}"
 
 
-def listing(operators: Sequence[Operator], mode: str) -> Table:
+def listing(operators: Sequence[Operator], cuda: bool) -> Table:
     rows = [
         (op.name, case.name, shape_name(case.shape), " ".join(map(dtype_name, case.dtypes)), "yes" * case.quick)
         for op in operators
         for case in op.cases
-        if case.runs_in(mode)
+        if case.runs_on(cuda)
     ]
     return report.table(("op", "case", "shape", "dtypes", "quick"), rows, left=5)
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from tilebook.check.precision import Comparison
-from tilebook.core import call
-from tilebook.core.contract import Arguments, Operator, as_tuple
+from tilebook.contract.operator import Arguments, Operator, as_tuple
+from tilebook.contract.precision import Comparison
+from tilebook.runtime import call
 
 # Every output byte is set to one of these before each of the two runs. An element that keeps its prefill both
 # times was never written. One run cannot show that, since any prefill, NaN included, may be the right answer.

@@ -2,12 +2,10 @@
 
 import argparse
 import importlib
-import os
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tilebook import __version__
-from tilebook.errors import TilebookError
+from tilebook.errors import plainly
 
 COMMANDS = ("check", "bench", "tune", "run", "new", "doctor")
 
@@ -26,18 +24,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.set_defaults(command=module.run)
     args = parser.parse_args(argv)
     return plainly(lambda: args.command(args))
-
-
-def plainly(command: Callable[[], int]) -> int:
-    """Run a command, and report our own errors as a message and an exit status."""
-    try:
-        return command()
-    except TilebookError as error:
-        print(f"tilebook: {error}", file=sys.stderr)
-        return error.exit_status
-    except KeyboardInterrupt:
-        print("tilebook: interrupted", file=sys.stderr)
-        return 130
-    except BrokenPipeError:  # as in `tilebook doctor | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141

@@ -6,10 +6,10 @@ Each case passes the precision check first.
 import argparse
 from typing import TYPE_CHECKING
 
-from tilebook.ascend import chip
 from tilebook.cli import options
-from tilebook.core import catalog
+from tilebook.contract import catalog
 from tilebook.errors import SetupError
+from tilebook.tiling import chip
 
 if TYPE_CHECKING:
     import torch
@@ -72,7 +72,7 @@ def _benchmark(chosen: "Chosen", args: argparse.Namespace, device: "torch.device
     from tilebook.bench import table
     from tilebook.bench.measurement import Measurement
     from tilebook.check import runner
-    from tilebook.core import call
+    from tilebook.runtime import call
 
     operator, mode = chosen.operator, args.run_mode
     arguments = runner.arguments_for(*chosen, device)
@@ -86,7 +86,7 @@ def _benchmark(chosen: "Chosen", args: argparse.Namespace, device: "torch.device
     if not row["passed"]:
         return row
     if mode == "cuda":
-        from tilebook.cuda import bench as cuda
+        from tilebook.bench import cuda
 
         return row | table.figures(cuda.measure(operator, arguments), traffic, flops, modelled=False)
 

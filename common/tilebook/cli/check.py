@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 from tilebook.cli import options
-from tilebook.core import catalog
+from tilebook.contract import catalog
 from tilebook.errors import SetupError
 
 

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tilebook.core import modes
+from tilebook import runtime
 
 if TYPE_CHECKING:
     import torch
@@ -19,7 +19,7 @@ def add_run_mode(
     parser.add_argument("--run_mode", "--run-mode", type=str.lower, choices=choices, default=default, help=help)
 
 
-def add_target(parser: argparse.ArgumentParser, run_modes: tuple[str, ...] = modes.MODES) -> None:
+def add_target(parser: argparse.ArgumentParser, run_modes: tuple[str, ...] = runtime.MODES) -> None:
     add_run_mode(parser, run_modes, "where the kernel runs (default: npu on an NPU box, else sim)")
     parser.add_argument("--shape", help="a shape of your own, such as 2048x2048; for ffn, TOKENSxHIDDENxINNER")
     parser.add_argument("--dtype", help="fp32, fp16, bf16, ...")
@@ -54,7 +54,7 @@ def positive(text: str) -> float:
 def start(args: argparse.Namespace) -> tuple["torch.device", str]:
     """Settle `args.run_mode` and check that it can run here. Returns its device and description."""
     logging.basicConfig(level=logging.WARNING, force=True)  # importing pypto turns on DEBUG for every library
-    args.run_mode = args.run_mode or modes.default_mode()
+    args.run_mode = args.run_mode or runtime.default_mode()
     if args.keep_output:
         os.environ["TILEBOOK_KEEP_OUTPUT"] = os.path.abspath(args.keep_output)
-    return modes.prepare(args.run_mode)
+    return runtime.backend_for(args.run_mode).prepare()

@@ -12,8 +12,8 @@ import traceback
 from pathlib import Path
 
 from tilebook.cli import options
-from tilebook.environment.imports import require_imports
 from tilebook.errors import SetupError, TilebookError
+from tilebook.runtime import backend_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
         raise SetupError("name a script: tilebook run SCRIPT [ARG...]")
     if not Path(argv[0]).is_file():
         raise SetupError(f"there is no script at {argv[0]}.")
-    require_imports(args.run_mode)
+    backend_for(args.run_mode)
     from tilebook.emu import host_kernels
 
     try:

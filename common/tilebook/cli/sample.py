@@ -5,8 +5,10 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from tilebook.cli import options, plainly
-from tilebook.core import catalog, modes
+from tilebook import runtime
+from tilebook.cli import options
+from tilebook.contract import catalog
+from tilebook.errors import plainly
 
 
 def main(kernel_file: str | None, argv: Sequence[str] | None = None) -> int:
@@ -34,7 +36,7 @@ def _run(args: argparse.Namespace) -> int:
     operators = catalog.operators(folder)
     console = report.console(args.json)
     if device is None:
-        console.print(table.listing(operators, args.run_mode or modes.default_mode()))
+        console.print(table.listing(operators, runtime.is_cuda(args.run_mode)))
         return 0
 
     mode = args.run_mode

@@ -7,7 +7,7 @@ import argparse
 import os
 
 from tilebook.cli import options
-from tilebook.core import catalog
+from tilebook.contract import catalog
 from tilebook.errors import SetupError
 
 
@@ -27,7 +27,8 @@ def run(args: argparse.Namespace) -> int:
 
     from tilebook import report
     from tilebook.check import selection
-    from tilebook.tuning import store, tuner
+    from tilebook.tiling import store
+    from tilebook.tune import tuner
 
     store.require_writable()
     chosen = [selection.own_shape(op, args.shape, args.dtype) for op in catalog.select(args.name)]

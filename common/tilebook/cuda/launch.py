@@ -6,15 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilebook.core import record
-from tilebook.core.layout import current_gpu, empty_on_current_gpu
 from tilebook.cuda.toolchain import INTERPRETED, TensorDescriptor, tl, triton
+from tilebook.environment.torch_private import current_gpu, current_gpu_stream, empty_on_current_gpu, is_watched
 
 # For the functions that work out a Launch from shapes and strides, so that each layout is worked out once.
 planned = functools.lru_cache(maxsize=1024)
 
-# What torch.cuda.current_stream calls, less a few microseconds. A CPU build of PyTorch does not have it.
-_current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 _PLAIN = frozenset({type(None), float, int})
 
 
@@ -38,7 +35,7 @@ def laid_out_like(out: Tensor, x: Tensor) -> Tensor:
 
 def scratch(like: Tensor, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
     """like.new_empty for use inside a launch, in less host time. The tracker sees only what takes the slower way."""
-    if like.is_cuda and not record.trackers:
+    if like.is_cuda and not is_watched():
         return empty_on_current_gpu((rows, columns), (columns or 1, 1), dtype)
     return like.new_empty(rows, columns, dtype=dtype)
 
@@ -92,7 +89,7 @@ class Launch:
         key = tuple(facts)
         if start := self._starts.get(key):
             run, function, metadata, rest = start
-            run(self.programs, 1, 1, _current_stream(device), function, metadata, None, None, None, *values, *rest)
+            run(self.programs, 1, 1, current_gpu_stream(device), function, metadata, None, None, None, *values, *rest)
         else:
             compiled = self.kernel[(self.programs,)](*arguments, **self.fixed)
             rest = [self.fixed[name] for name in self.kernel.arg_names[len(arguments) :]]

@@ -8,12 +8,13 @@ from typing import Any
 import pypto
 import torch
 
-from tilebook.ascend import chip, private
+from tilebook.ascend import private
 from tilebook.emu.faults import Site, fault
 from tilebook.emu.scalar import Scalar
 from tilebook.emu.state import warn
 from tilebook.emu.tile import PYPTO_DTYPES, Tile, torch_dtype
 from tilebook.errors import UnsupportedError
+from tilebook.tiling import chip
 
 _MAX_RANK = 5  # the size of the chip's descriptor of a tensor
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tilebook.ascend import private, sim
+from tilebook.ascend.compiler import KernelCall
 from tilebook.emu import outputs
 from tilebook.emu.faults import emit_warning, fault
 from tilebook.emu.launch import launch
@@ -54,5 +55,5 @@ def _simulate(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, A
     except UnsupportedError as refusal:
         warnings.warn(f"This call's outputs are not checked for unwritten elements. {refusal}", stacklevel=4)
         written = []
-    sim.run_kernel(kernel, args, kwargs)
+    sim.run(KernelCall(kernel, args, kwargs, run_kernel), all_passes=True)
     return written

@@ -3,13 +3,20 @@
 import os
 import re
 
-from tilebook.core.device_id import device_id
 from tilebook.environment import cann
 from tilebook.environment.imports import import_torch_npu
 from tilebook.errors import SetupError
 
 # The 310 family and the first 910. A bare "910B" is that first one; the Atlas A2's chips are 910B1 to 910B4.
 _UNSUPPORTED_CHIP = re.compile(r"Ascend(310.*|910(Pro|Premium)?[AB]?)")
+
+
+def device_id() -> int:
+    """The NPU or GPU that the commands use."""
+    text = os.environ.get("TILE_FWK_DEVICE_ID", "").strip() or "0"
+    if not (text.isascii() and text.isdigit()):
+        raise SetupError(f"TILE_FWK_DEVICE_ID is {text!r}, not a device number. Try `export TILE_FWK_DEVICE_ID=0`.")
+    return int(text)
 
 
 def select_npu() -> int:

@@ -16,13 +16,6 @@ PYPTO_VERSION = "0.2.0"
 PYPTO_PYTHONS = ((3, 10), (3, 11), (3, 12))
 
 
-def require_imports(mode: str) -> None:
-    """Import what `mode` needs. The CUDA path needs no pypto."""
-    import_torch()
-    if mode != "cuda":
-        import_pypto()
-
-
 def installed_version(distribution: str) -> str | None:
     try:
         return metadata.version(distribution)

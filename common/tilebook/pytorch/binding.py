@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from tilebook.core.contract import Arguments, Operator
+from tilebook.contract.operator import Arguments, Operator
 
 Bind = Callable[[tuple[Any, ...], dict[str, Any]], Arguments]
 

@@ -9,26 +9,20 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from tilebook.core.call import Launch, call
-from tilebook.core.contract import Arguments, Operator
+from tilebook.contract.operator import Arguments, Launch, Operator
+from tilebook.environment.torch_private import in_forward_mode, is_watched
 from tilebook.errors import TilebookError, UnsupportedError
 from tilebook.pytorch import library
 from tilebook.pytorch.binding import binder
+from tilebook.runtime.call import call
 
 _PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 _PLAIN_VALUES = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout})
 
-# PyTorch has no public way to ask these, and each costs a look-up less when it is bound here.
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_function_mode = torch._C._is_torch_function_mode_enabled
-_functorch = torch._C._are_functorch_transforms_active
-_jit_tracing = torch._C._is_tracing
-_autocast = torch._C._is_any_autocast_enabled
-
 
 def needs_dispatcher(arguments: Iterable[Any]) -> bool:
     """Whether autograd, a tracer, a mode, a transform or a tensor subclass has a stake in this call."""
-    if _dispatch_modes() or _function_mode() or _functorch() or _jit_tracing() or _autocast():
+    if is_watched():
         return True
     records_gradients = torch.is_grad_enabled()
     for value in arguments:
@@ -39,7 +33,7 @@ def needs_dispatcher(arguments: Iterable[Any]) -> bool:
                 return True
         elif kind not in _PLAIN_VALUES and isinstance(value, Tensor | torch.SymInt | torch.SymFloat | torch.fx.Proxy):
             return True
-    return forward_ad._current_level >= 0
+    return in_forward_mode()
 
 
 def make_function(operator: Operator, name: str, kernel_map: Mapping[str, Launch] | None = None) -> Callable[..., Any]:
@@ -54,7 +48,7 @@ def make_function(operator: Operator, name: str, kernel_map: Mapping[str, Launch
             arguments = _with_device(arguments, device_at)
         if is_dynamo_compiling():
             return op(*arguments)
-        if forward_ad._current_level >= 0 and not is_factory:
+        if in_forward_mode() and not is_factory:
             _refuse_tangents(operator, arguments)
         try:
             return op(*arguments)

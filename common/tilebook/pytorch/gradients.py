@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilebook.core.call import without_autocast
-from tilebook.core.contract import Arguments, Operator, as_tuple
+from tilebook.contract.operator import Arguments, Operator, as_tuple
+from tilebook.environment.torch_private import without_autocast
 from tilebook.errors import UnsupportedError
 
 

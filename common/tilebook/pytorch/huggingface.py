@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tilebook import ops
+from tilebook.environment.torch_private import has_hooks
 from tilebook.errors import ArgumentError, UnsupportedError
-from tilebook.pytorch.modules import autocast, parameters_of
+from tilebook.pytorch.modules import autocast, ffn, parameters_of
 
 # Those whose forward is down_proj(act_fn(gate_proj(x)) * up_proj(x)). Others have the same children and do more,
 # such as clamp or scale, so a class is known by its name and never by its looks.
@@ -61,7 +61,7 @@ class FusedMLP(nn.Module):
         raise NotImplementedError
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.ffn(*autocast(x, *self.weights()), act_mode=self.act_mode)
+        return ffn(*autocast(x, *self.weights()), act_mode=self.act_mode)
 
 
 class FusedLlamaMLP(FusedMLP):
@@ -122,7 +122,7 @@ def _fused(mlp: nn.Module) -> FusedMLP:
     # On meta tensors only the spec's checks run: it says whether ffn takes these dtypes, shapes and activation.
     up, *others = (None if t is None else torch.empty_like(t, device="meta") for t in fused.weights())
     assert up is not None
-    ops.ffn(up.new_empty(1, up.shape[-1]), up, *others, act_mode=fused.act_mode)
+    ffn(up.new_empty(1, up.shape[-1]), up, *others, act_mode=fused.act_mode)
     return fused
 
 
@@ -130,8 +130,7 @@ def _require_unmodified(mlp: nn.Module) -> None:
     """The fused kernel calls none of the MLP's parts, so it would skip whatever has been attached to them."""
     for name, part in mlp.named_modules():
         where = name or "it"
-        hooks = (part._forward_hooks, part._forward_pre_hooks, part._backward_hooks, part._backward_pre_hooks)
-        if any(hooks) or "forward" in vars(part):
+        if has_hooks(part) or "forward" in vars(part):
             raise UnsupportedError(f"{where} has a hook or a replaced forward")
         if not type(part).__module__.startswith(("torch.nn.modules.", "transformers.")):
             raise UnsupportedError(f"{where} is a {type(part).__module__}.{type(part).__name__}, not a plain layer")

@@ -6,22 +6,23 @@ from typing import Any
 
 import torch
 
-from tilebook.core import call
-from tilebook.core.contract import Operator
+from tilebook.contract.operator import Launch, Operator
+from tilebook.environment.torch_private import without_autocast
 from tilebook.pytorch import gradients, schema
 from tilebook.pytorch.binding import binder
+from tilebook.runtime import call
 
 NAMESPACE = "tilebook"
 
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 
 
-def register(operator: Operator, name: str, kernel_map: Mapping[str, call.Launch] | None = None) -> Callable[..., Any]:
+def register(operator: Operator, name: str, kernel_map: Mapping[str, Launch] | None = None) -> Callable[..., Any]:
     """Define the op and return it. `kernel_map` replaces the sample's kernel on the device types that it names."""
     bind = binder(operator)  # the dispatcher leaves out arguments that have their default value
 
     def run(*args: Any) -> Any:
-        with torch.no_grad(), call.without_autocast():
+        with torch.no_grad(), without_autocast():
             return call.call(operator, bind(args, {}), kernel_map=kernel_map)
 
     def infer(*args: Any) -> Any:

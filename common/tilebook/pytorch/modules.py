@@ -5,8 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tilebook import ops
+from tilebook.environment.torch_private import in_autocast
 from tilebook.errors import UnsupportedError
+from tilebook.pytorch.registry import shipped
+
+ffn, prelu = shipped("ffn"), shipped("prelu")
 
 
 class FeedForward(nn.Module):
@@ -41,14 +44,14 @@ class FeedForward(nn.Module):
         self.down = nn.Linear(inner, hidden, bias, device, dtype)
         # A wrong option should fail here, where it was written. On meta tensors only the spec's checks run.
         empty = torch.empty(0, 0, device="meta", dtype=torch.float32)
-        ops.ffn(empty, empty, None, empty, None, None, None, None, None, act_mode, self.residual, eps, alpha, beta)
+        ffn(empty, empty, None, empty, None, None, None, None, None, act_mode, self.residual, eps, alpha, beta)
 
     def forward(self, input: Tensor) -> Tensor:
         norm = self.norm
         tensors = [*parameters_of(self.up), *parameters_of(self.down), *parameters_of(self.gate)]
         tensors += parameters_of(norm, nn.LayerNorm)
         eps = 0.0 if norm is None else norm.eps
-        return ops.ffn(*autocast(input, *tensors), self.act_mode, self.residual, eps, self.alpha, self.beta)
+        return ffn(*autocast(input, *tensors), self.act_mode, self.residual, eps, self.alpha, self.beta)
 
     def extra_repr(self) -> str:
         return f"act_mode={self.act_mode!r}, residual={self.residual!r}, alpha={self.alpha}, beta={self.beta}"
@@ -58,7 +61,7 @@ class PReLU(nn.PReLU):
     """torch.nn.PReLU, computed by `ops.prelu`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return ops.prelu(*autocast(input, self.weight))
+        return prelu(*autocast(input, self.weight))
 
 
 def parameters_of(layer: Any, kind: Any = nn.Linear) -> tuple[Any, Any]:
@@ -76,7 +79,7 @@ def parameters_of(layer: Any, kind: Any = nn.Linear) -> tuple[Any, Any]:
 def autocast(input: Tensor, *weights: Tensor | None) -> tuple[Tensor | None, ...]:
     """The tensors in autocast's dtype where it is on, as PyTorch's own layers would take them."""
     tensors = (input, *weights)
-    if not (torch._C._is_any_autocast_enabled() and isinstance(input, Tensor)):
+    if not (in_autocast() and isinstance(input, Tensor)):
         return tensors
     device_type = input.device.type
     if device_type == "meta" or not torch.is_autocast_enabled(device_type):

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tilebook.core import call
-from tilebook.core.arguments import require_choice
-from tilebook.core.contract import Arguments, Operator, as_tuple
-from tilebook.core.layout import Layout
+from tilebook.contract.arguments import require_choice
+from tilebook.contract.operator import Arguments, Launch, Operator, as_tuple
 from tilebook.errors import ArgumentError, ArgumentTypeError, DtypeError
 from tilebook.pytorch import library, schema
 from tilebook.pytorch.function import make_function, needs_dispatcher
+from tilebook.runtime import call
+from tilebook.runtime.layout import Layout
 
 _CACHED_LAYOUTS = 64
 
@@ -44,7 +44,7 @@ class Plan:
         *args: Any,
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
-        kernel_map: Mapping[str, call.Launch] | None = None,
+        kernel_map: Mapping[str, Launch] | None = None,
         **kwargs: Any,
     ) -> None:
         operator = getattr(function, "operator", None)
@@ -159,7 +159,7 @@ def _stand_in(name: str, value: Any, dtype: torch.dtype) -> Tensor:
     return torch.empty(tuple(value), dtype=dtype, device="meta")
 
 
-def _checked(kernel_map: Mapping[str, call.Launch]) -> dict[str, call.Launch]:
+def _checked(kernel_map: Mapping[str, Launch]) -> dict[str, Launch]:
     for device_type, kernel in kernel_map.items():
         require_choice("kernel_map", device_type, tuple(call.MODE_OF_DEVICE))
         if not callable(kernel):
@@ -168,7 +168,7 @@ def _checked(kernel_map: Mapping[str, call.Launch]) -> dict[str, call.Launch]:
 
 
 @functools.cache
-def _variant(function: Any, kernels: tuple[tuple[str, call.Launch], ...]) -> Callable[..., Any]:
+def _variant(function: Any, kernels: tuple[tuple[str, Launch], ...]) -> Callable[..., Any]:
     """An op of its own for the user's kernels, so that they also run under autograd and torch.compile."""
     # No sample's op can have this name, as theirs never hold two underscores in a row.
     return make_function(function.operator, f"{function.__name__}__custom{next(_variant_numbers)}", dict(kernels))

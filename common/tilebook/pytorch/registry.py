@@ -11,45 +11,42 @@ from typing import Any
 
 import torch
 
-from tilebook.core import catalog
-from tilebook.core.contract import Operator
+from tilebook.contract import catalog
+from tilebook.contract.operator import Operator
 from tilebook.pytorch.function import make_function
 from tilebook.pytorch.library import NAMESPACE
 
+# A name that is taken is never given out again, so a copy of a sample replaces nothing.
+functions: dict[str, Callable[..., Any]] = {}
+_of_operator: dict[Operator, Callable[..., Any]] = {}
+_lock = threading.RLock()
+_RESERVED = {"Plan", "load", "track"}  # what else tilebook.ops has
 
-class Registry:
-    """Adds functions to `namespace`. A name that is taken is never given out again, so a copy replaces nothing."""
 
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        self._namespace = namespace
-        self._functions: dict[Operator, Callable[..., Any]] = {}
-        self._lock = threading.RLock()
+def function(operator: Operator) -> Callable[..., Any]:
+    with _lock:
+        if operator not in _of_operator:
+            registered = getattr(torch.ops, NAMESPACE)
+            names = map(identifier, _names(operator))
+            name = next(name for name in names if name not in _RESERVED and not hasattr(registered, name))
+            functions[name] = _of_operator[operator] = make_function(operator, name)
+        return _of_operator[operator]
 
-    def function(self, operator: Operator) -> Callable[..., Any]:
-        with self._lock:
-            if operator not in self._functions:
-                name = self._free_name(_names(operator))
-                self._namespace[name] = self._functions[operator] = make_function(operator, name)
-            return self._functions[operator]
 
-    def _free_name(self, candidates: Iterable[str]) -> str:
-        registered = getattr(torch.ops, NAMESPACE)
-        return next(
-            name
-            for name in map(identifier, candidates)
-            if name not in self._namespace and not hasattr(registered, name)
-        )
+def shipped(sample: str, name: str | None = None) -> Callable[..., Any]:
+    return function(catalog.shipped(sample, name))
 
-    def discover(self) -> dict[Path, BaseException]:
-        """Register every sample in samples/ and on TILEBOOK_PATH. Returns those that are broken, with the reason."""
-        broken: dict[Path, BaseException] = {}
-        for folder in catalog.all_samples():
-            try:
-                for operator in catalog.operators(folder):
-                    self.function(operator)
-            except (Exception, SystemExit) as error:  # a spec is anyone's code, and must not take the others down
-                broken[folder] = error
-        return broken
+
+def discover() -> dict[Path, BaseException]:
+    """Register every sample in samples/ and on TILEBOOK_PATH. Returns those that are broken, with the reason."""
+    broken: dict[Path, BaseException] = {}
+    for folder in catalog.all_samples():
+        try:
+            for operator in catalog.operators(folder):
+                function(operator)
+        except (Exception, SystemExit) as error:  # a spec is anyone's code, and must not take the others down
+            broken[folder] = error
+    return broken
 
 
 def identifier(name: str) -> str:

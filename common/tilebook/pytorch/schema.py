@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tilebook.core.contract import Operator
+from tilebook.contract.operator import Operator
 from tilebook.errors import SetupError
 
 _SCHEMA_TYPES: dict[frozenset[Any], str] = {

@@ -5,12 +5,12 @@ from typing import Any
 import pypto
 import torch
 
-from tilebook.ascend import chip
 from tilebook.emu.ops.base import fitted, misuse, operation, spread
 from tilebook.emu.ops.elementwise import pointwise
 from tilebook.emu.ops.refused import refusal
 from tilebook.emu.state import current, warn
 from tilebook.emu.tile import Tile, torch_dtype
+from tilebook.tiling import chip
 
 _RESULTS = {
     torch.float32: (torch.float32,),

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from tilebook.ascend import chip
 from tilebook.emu.faults import fault
 from tilebook.emu.ops.base import constants, operation, spread
 from tilebook.emu.state import current, warn
 from tilebook.emu.tile import Junk, Tile
+from tilebook.tiling import chip
 
 _EMPTY = {"sum": 0, "prod": 1, "amax": -math.inf, "amin": math.inf}  # the result for no elements
 

@@ -1,0 +1,140 @@
+"""One probe for each thing that a mode needs. Each returns what it found, or raises a SetupError with the fix."""
+
+import importlib.util
+import inspect
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tilebook.ascend import interpreter
+from tilebook.environment import cann, imports
+from tilebook.environment.devices import select_npu
+from tilebook.environment.folders import cache_folder
+from tilebook.errors import SetupError
+from tilebook.tiling import store
+
+
+class Probe(NamedTuple):
+    name: str
+    look: Callable[[], str]
+    modes: tuple[str, ...]  # those that cannot run without it
+    after: tuple[str, ...] = ()  # it is not tried if one of these failed
+    package: str | None = None  # shown from disk if it is not tried
+
+
+def python() -> str:
+    found = f"{platform.python_version()}, {sys.executable}, {platform.system()} on {platform.machine()}"
+    if imports.location("pypto") is None and (why := imports.why_pypto_has_no_wheel()):
+        raise SetupError(f"{found}. {why}")
+    return found
+
+
+def libraries() -> str:
+    names = "filelock", "matplotlib", "numpy", "platformdirs", "rich"
+    if absent := [name for name in names if importlib.util.find_spec(name) is None]:
+        raise SetupError(f"Not installed: {', '.join(absent)}. Run `pip install {' '.join(absent)}`.")
+    return ", ".join(f"{name} {imports.installed_version(name)}" for name in names)
+
+
+def torch() -> str:
+    return f"{imports.import_torch().__version__}, {imports.location('torch')}"
+
+
+def pypto() -> str:
+    module, folder, home = imports.import_pypto(), imports.location("pypto"), cann.home()
+    found = f"{imports.installed_version('pypto')}, {folder}"
+    if home and folder and folder.resolve().is_relative_to(home.resolve()):
+        found += "; this is CANN's own copy, which hides any that pip installed"
+    # CANN 9.1's copy and the development branch have one version number, and differ in this keyword.
+    if "new_ir" in inspect.signature(module.frontend.jit).parameters:
+        found += "; it has the new front end (new_ir), which tilebook has not been tried on"
+    return found
+
+
+def pypto_release() -> str:
+    from tilebook.ascend import private
+
+    private.require_supported_version()
+    return f"{private.SUPPORTED_VERSION}, the release that the host modes are written for"
+
+
+def compiler() -> str:
+    path = interpreter.require_compiler()
+    version = subprocess.run([path, "-dumpfullversion", "-dumpversion"], capture_output=True, text=True).stdout.strip()
+    _, oldest = interpreter.language(imports.installed_version("torch") or "")
+    if imports.release(version) < imports.release(oldest):
+        raise SetupError(
+            f"{path} is version {version or 'unknown'}, and torch's headers need {oldest} or later. "
+            "Put a newer g++ first on PATH."
+        )
+    return f"{version}, {path}"
+
+
+def cache() -> str:
+    folder = cache_folder()
+    if "torch" in sys.modules and (version := imports.installed_version("pypto")):
+        if interpreter.library_path(sys.modules["torch"].__version__, version).is_file():
+            return f"{folder}; PyPTO's interpreter is built"
+        found = f"{folder}; the first sim run builds PyPTO's interpreter there, in about a minute"
+    else:
+        found = str(folder)
+    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise SetupError(f"Cannot write {folder}: {existing} is no writable folder. Set TILEBOOK_CACHE_DIR to one.")
+    return found
+
+
+def tilings() -> str:
+    store.require_writable()
+    return f"{len(store.read())} stored, {store.path()}"
+
+
+def cann_toolkit() -> str:
+    folder = cann.require_home()
+    return f"{cann.version() or 'unknown version'}, {folder}"
+
+
+def torch_npu() -> str:
+    return f"{imports.import_torch_npu().__version__}, which pairs with torch {imports.import_torch().__version__}"
+
+
+def npu() -> str:
+    index, runtime = select_npu(), imports.import_torch_npu().npu
+    return (
+        f"{runtime.get_device_name(index)}, device {index} of {runtime.device_count()} (TILE_FWK_DEVICE_ID), "
+        f"driver {cann.driver_version() or 'of unknown version'}"
+    )
+
+
+def triton() -> str:
+    from tilebook.cuda import toolchain
+
+    return f"{toolchain.triton.__version__}, {imports.location('triton')}"
+
+
+def gpu() -> str:
+    from tilebook.runtime import cuda
+
+    return f"{cuda.device()}, {cuda.describe()}"
+
+
+ASCEND = ("npu", "sim", "emu")
+PROBES = (
+    Probe("Python", python, ASCEND),
+    Probe("libraries", libraries, (*ASCEND, "cuda")),
+    Probe("torch", torch, (*ASCEND, "cuda")),
+    Probe("pypto", pypto, ASCEND, after=("Python", "torch"), package="pypto"),
+    Probe("pypto release", pypto_release, ("sim", "emu"), after=("pypto",)),
+    Probe("g++", compiler, ("npu", "sim")),
+    Probe("cache", cache, ("sim",), after=("libraries",)),
+    Probe("tilings", tilings, (), after=("libraries",)),
+    Probe("CANN", cann_toolkit, ("npu",)),
+    Probe("pto-isa", lambda: str(cann.require_pto_isa()), ("npu",), after=("CANN",)),
+    Probe("torch_npu", torch_npu, ("npu",), after=("torch",), package="torch_npu"),
+    Probe("NPU", npu, ("npu",), after=("torch_npu",)),
+    Probe("Triton", triton, ("cuda",), after=("torch",), package="triton"),
+    Probe("GPU", gpu, ("cuda",), after=("Triton",)),
+)

@@ -1,1 +1,0 @@
-"""What an operator is, where samples are found, and the one path that every call takes."""

@@ -1,0 +1,48 @@
+"""The one module that touches PyTorch's private names. Each has no public twin, or one that costs microseconds."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map"]
+
+profiling = torch._C._autograd._profiler_enabled
+in_autocast = torch._C._is_any_autocast_enabled
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_mode = torch._C._is_torch_function_mode_enabled
+_functorch = torch._C._are_functorch_transforms_active
+_jit_tracing = torch._C._is_tracing
+
+# What torch.cuda.current_device and current_stream call. A CPU build of PyTorch does not have them.
+current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
+current_gpu_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+# (shape, stride, dtype) on the current GPU, past the dispatcher. The code that torch.compile writes allocates so too.
+empty_on_current_gpu: Any = getattr(getattr(torch._C._dynamo, "guards", None), "_empty_strided_cuda", None) or (
+    lambda shape, stride, dtype: torch.empty_strided(shape, stride, dtype=dtype, device="cuda")
+)
+
+
+def is_watched() -> bool:
+    """Whether a mode, a transform, a tracer or autocast has to see each operator."""
+    return bool(_dispatch_modes() or _function_mode() or _functorch() or _jit_tracing() or in_autocast())
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def without_autocast() -> contextlib.AbstractContextManager[Any]:
+    """Kernels and gradients choose their own precision: autocast would round the PyTorch matmuls inside them."""
+    return torch._C._DisableAutocast() if in_autocast() else contextlib.nullcontext()
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
+
+
+def compile_error() -> type[Exception]:
+    return torch._dynamo.exc.TorchDynamoException

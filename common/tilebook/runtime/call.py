@@ -1,0 +1,121 @@
+"""The one path of every call: check and infer (cached), allocate, pick the kernel, launch, record."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilebook.contract import catalog
+from tilebook.contract.operator import Arguments, Launch, Operator, as_tuple
+from tilebook.environment.torch_private import profiling
+from tilebook.errors import UnsupportedError
+from tilebook.runtime import backend_for, record
+from tilebook.runtime.backend import Backend
+from tilebook.runtime.layout import Layout
+
+MODE_OF_DEVICE = {"npu": "npu", "cuda": "cuda", "cpu": "emu"}
+_CACHED_SIGNATURES = 4096
+_CACHED_FLOATS = 16  # for each signature
+
+# For each signature, the outputs for each set of float values that the spec has accepted. A float may be new on
+# every call, as linspace's ends are, so those are kept apart, where they push out no other signature.
+_layouts: dict[tuple[Any, ...], dict[tuple[float, ...], tuple[Layout, ...]]] = {}
+
+
+def signature(operator: Operator, arguments: Arguments) -> tuple[tuple[Any, ...], tuple[float, ...]]:
+    """Everything that the spec's answer may depend on, and the floats apart. The type keeps 1 apart from True."""
+    key: list[Any] = [operator, torch.get_default_dtype()]
+    floats = []
+    for value in arguments:
+        kind = type(value)
+        if value is None or kind is str:
+            key.append(value)
+        elif kind is float:
+            key.append(float)
+            floats.append(value)
+        elif kind is not int and isinstance(value, Tensor):  # isinstance is slow to say no
+            key += (Tensor, value.shape, value.stride(), value.dtype, value.device)
+        else:
+            key.append((kind, value))
+    if "device" in operator.parameters:
+        key.append(_device_meant(arguments[operator.parameters.index("device")]))
+    return tuple(key), tuple(floats)
+
+
+def _device_meant(device: Any) -> Any:
+    """What a `device` argument leaves to PyTorch's settings: None is the default device, "cuda" the current one."""
+    if device is None:
+        return torch.empty(0).device
+    current_device = _current_device_query(device)
+    return current_device and current_device()
+
+
+@functools.cache
+def _current_device_query(name: Any) -> Callable[[], int] | None:
+    device = torch.device(name)
+    if device.index is None and device.type not in ("cpu", "meta"):
+        return lambda: getattr(torch, device.type).current_device()
+    return None
+
+
+def allocate(operator: Operator, arguments: Arguments) -> Sequence[Tensor]:
+    """Check the arguments and return empty outputs. The spec is asked once for each signature."""
+    try:
+        key, floats = signature(operator, arguments)
+        accepted = _layouts.get(key)
+    except (TypeError, RuntimeError):  # a list or a sparse tensor, say: the spec accepts it or says why not
+        key = None
+    if key is not None and accepted and (layouts := accepted.get(floats)):
+        return [layouts[0].allocate()] if len(layouts) == 1 else [layout.allocate() for layout in layouts]
+    outputs = as_tuple(operator.infer(**operator.named(arguments)))
+    if key is not None:
+        if len(_layouts) >= _CACHED_SIGNATURES:
+            _layouts.clear()
+        if accepted is None or len(accepted) >= _CACHED_FLOATS:
+            accepted = _layouts[key] = {}
+        accepted[floats] = tuple([Layout.of(output) for output in outputs])
+    return outputs
+
+
+@functools.cache
+def backend_of(device: torch.device) -> Backend | None:
+    """Cached, as `device.type` builds a new string each time."""
+    return backend_for(MODE_OF_DEVICE[device.type]) if device.type in MODE_OF_DEVICE else None
+
+
+def launch(
+    operator: Operator,
+    outputs: Sequence[Tensor],
+    arguments: Arguments,
+    mode: str | None = None,
+    kernel: Launch | None = None,
+) -> None:
+    """Fill `outputs` on the current stream. `mode` follows the device unless given; `kernel` replaces the sample's."""
+    first = outputs[0]
+    backend = backend_for(mode) if mode else backend_of(first.device)
+    if backend is None:
+        if first.is_meta:
+            return
+        raise UnsupportedError(f"{operator.name} has no kernel for {first.device}. Use an NPU, CUDA or CPU tensor.")
+    kernel = kernel or catalog.launcher(operator, backend.cuda)
+    has_work = first.numel() or any(output.numel() for output in outputs)
+    if record.trackers or profiling():
+        with record.recording(operator.name, first.device, outputs):
+            if has_work:
+                backend.launch(operator, kernel, first, (*outputs, *arguments))
+    elif has_work:
+        backend.launch(operator, kernel, first, (*outputs, *arguments))
+
+
+def call(
+    operator: Operator, arguments: Arguments, mode: str | None = None, kernel_map: Mapping[str, Launch] | None = None
+) -> Any:
+    """Run an operator on `arguments` (see Operator.bind) and return its output, or a tuple of several.
+
+    `kernel_map` replaces the sample's kernel on the device types that it names.
+    """
+    outputs = allocate(operator, arguments)
+    launch(operator, outputs, arguments, mode, kernel_map.get(outputs[0].device.type) if kernel_map else None)
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)

@@ -1,0 +1,47 @@
+"""The npu mode: PyPTO's own launch on the chip."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from tilebook.ascend import npu
+from tilebook.contract.operator import Arguments, Operator
+from tilebook.runtime import call
+from tilebook.runtime.pypto_backend import PyptoBackend
+from tilebook.tiling import chip
+
+
+class Npu(PyptoBackend):
+    name = "npu"
+
+    def prepare(self) -> tuple[torch.device, str]:
+        return npu.device(), npu.describe()
+
+    @contextlib.contextmanager
+    def scope(self, device: torch.device) -> Iterator[None]:
+        with npu.scope(device), chip.using(npu.chip_of(device)):
+            yield
+
+    def synchronize(self, device: torch.device) -> None:
+        npu.synchronize(device)
+
+    def for_reference(self, value: Any) -> Any:
+        """An NPU has no fp64, so its results are compared on the host."""
+        if isinstance(value, torch.device):
+            return torch.device("cpu")
+        if isinstance(value, torch.Tensor) and not value.is_cpu:
+            self.synchronize(value.device)
+            return value.cpu()
+        return value
+
+    def measure(self, operator: Operator, arguments: Arguments, at_length: bool) -> dict[str, Any]:
+        named, peers = operator.named(arguments), {}
+        ours = npu.time_us(lambda: call.call(operator, arguments, self.name))
+        with contextlib.suppress(RuntimeError):  # torch_npu lacks some operators in some dtypes
+            peers["torch_npu"] = npu.time_us(lambda: operator.eager(**named))
+        return {"time_us": ours, "peers_us": peers}
+
+
+BACKEND = Npu()

@@ -1,0 +1,122 @@
+"""What a sample declares about its tilings, and the ready-made spaces for vector kernels."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from math import ceil
+from typing import Any, Generic, TypeVar
+
+from tilebook.tiling import chip
+
+# A frozen dataclass of ints, bools and strings. Not a NamedTuple, which PyPTO's parser turns into a plain tuple.
+T = TypeVar("T")
+
+MOST_MERGED = 32  # tiles in one task; much larger tasks risk overflowing the core's 32 KB scalar stack
+_ALIGN = chip.ALIGN_BYTES // 2  # elements: 32 bytes of the narrowest float
+_BURST = 256  # elements: flat blocks start on the 512-byte boundaries that memory moves fastest from
+_TASK_TILES = 1.5  # what a task costs beyond its work, in tiles
+# Every tiling is a compile, so a block has one of 16 sizes, from a quarter of a tile to 18. Each costs 17% more than
+# the one before, so one of them is always that close to an exact fit.
+_LADDER = [(0.25 + _TASK_TILES) * 1.174**rung - _TASK_TILES for rung in range(16)]
+
+
+@dataclasses.dataclass
+class Space(Generic[T]):
+    """The tilings for one problem."""
+
+    # What a call uses when nothing is stored for it. Each new value is a compile, so it should have few.
+    rule: T
+    # What the tuner tries next, likeliest first.
+    others: Sequence[T] = ()
+    # After those, it changes one field of the best so far at a time, to these values.
+    vary: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
+    # The buffer arithmetic: a tiling that fails it is never compiled.
+    fits: Callable[[T], bool] = lambda _: True
+    # Used in place of a `rule` that follows the dynamic size closely: the best of a fixed few.
+    shared: T | None = None
+    # The untuned tiling that `tilebook bench` compares with.
+    example: T | None = None
+    # Cuts this problem into several blocks and tiles, for the check. By default: the least values in `vary`.
+    small: T | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """Each loop iteration takes a block of rows × columns, cuts it into vector tiles, and merges them into tasks."""
+
+    rows: int
+    columns: int
+    tile_rows: int
+    tile_columns: int
+    merge: int  # tiles in one task: inside a task, one tile loads while the one before it is computed
+
+
+def spread_rows(rows: int, width: int, tile_elements: int, example: Tiling | None = None) -> Space[Tiling]:
+    """Share whole rows among the vector cores, in tiles of at most `tile_elements`. A longer row is cut up."""
+    pieces = ceil_div(width, tile_elements // _ALIGN * _ALIGN)
+    tile_columns = round_up(ceil_div(width, pieces), _ALIGN)
+    most = 1 if pieces > 1 else min(tile_elements // tile_columns, chip.REDUCE_TILE_ROWS)
+    most_merged = MOST_MERGED if pieces == 1 else max(1, 2 * MOST_MERGED // pieces)
+
+    def tiling(step: int, tile: int) -> Tiling:
+        return Tiling(step, width, tile, tile_columns, ceil_div(step, tile))
+
+    return dataclasses.replace(_spread(rows, most, most_merged, tiling, tile_elements), example=example)
+
+
+def spread_flat(
+    size: int, tile_elements: int, width: int | None = None, example: Tiling | None = None
+) -> Space[Tiling]:
+    """Share `size` elements among the vector cores, in tiles of one row. No block is longer than a row's `width`."""
+
+    def tiling(step: int, tile: int) -> Tiling:
+        if width:  # equal blocks, so that none of a row's is nearly empty
+            step = ceil_div(width, ceil_div(width, step * _BURST) * _BURST)
+            tile = min(tile, step)
+        return Tiling(1, step * _BURST, 1, tile * _BURST, ceil_div(step, tile))
+
+    space = _spread(ceil_div(size, _BURST), tile_elements // _BURST, MOST_MERGED, tiling, tile_elements)
+    return dataclasses.replace(space, example=example)
+
+
+def _spread(
+    count: int, most: int, most_merged: int, tiling: Callable[[int, int], Tiling], tile_elements: int
+) -> Space[Tiling]:
+    """`count` units of work, of which a tile holds at most `most`.
+
+    A load costs about 1,400 cycles before its first byte, and a task about 4,000 before and after its work. So the
+    rule is: the largest tile that fits, and one task for each core.
+    """
+    cores, least = chip.current().vector_cores, ceil_div(most, 4)  # below `least` the fixed costs are all there is
+
+    def step_for(waves: int, used: int = cores) -> int:
+        return max(ceil_div(count, waves * used), least)
+
+    def whole_tiles(step: int) -> Tiling:
+        return tiling(step, min(step, most))
+
+    def rough_cost(step: int) -> float:
+        return ceil_div(count, step * cores) * (step / most + _TASK_TILES)
+
+    waves = ceil_div(count, cores * most * most_merged) or 1
+    steps = [step_for(waves), step_for(waves + 1), *(step_for(waves, cores * sixths // 6) for sixths in (5, 4, 3))]
+    others = [
+        tiling(step, ceil_div(step, ceil_div(step, most) + extra)) for extra in (0, 1, 2, 4, 8, 16) for step in steps
+    ]
+    others[:1] = [tiling(steps[0], min(steps[0], ceil_div(most * eighths, 8))) for eighths in (8, 7, 6, 5, 4)]
+    few = min(max(count // 8, 1), most)
+    return Space(
+        rule=whole_tiles(min((ceil(most * min(tiles, most_merged)) for tiles in _LADDER), key=rough_cost)),
+        others=others,
+        fits=lambda t: (
+            t.tile_rows <= min(tile_elements // t.tile_columns, chip.REDUCE_TILE_ROWS) and t.tile_columns % _ALIGN == 0
+        ),
+        small=tiling(2 * few + few // 2, few),
+    )
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple

@@ -1,1 +1,0 @@
-"""Choosing tilings: by rule, from the stored results, or by a search."""

@@ -1,0 +1,105 @@
+"""A sample's script and `tilebook check`, as a user runs them."""
+
+import json
+import shutil
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from tilebook.cli import sample
+from tilebook.contract import catalog
+
+pytest.importorskip("pypto")
+SOFTMAX = catalog.shipped_folder() / "softmax" / "softmax.py"
+
+
+def test_a_copy_runs_under_any_name_and_leaves_nothing_behind(tmp_path):
+    folder = shutil.copytree(SOFTMAX.parent, tmp_path / "my [bold]op's copy")
+    before = set(folder.iterdir())
+    done = subprocess.run(
+        [sys.executable, "-B", "softmax.py", "--shape", "37,50", "--dtype", "BF16", "--json", "-"],
+        cwd=folder,
+        capture_output=True,
+        text=True,
+    )
+    (row,) = json.loads(done.stdout)
+    wanted = {"op": folder.name, "shape": [37, 50], "dtype": "bf16", "mode": "sim", "passed": True}
+    assert done.returncode == 0 and wanted.items() <= row.items() and row["cycles"] > 0
+    assert done.stderr.endswith(f"PASS {folder.name}: 1 of 1 cases in sim mode\n")
+    assert "(modelled)" in done.stderr
+    assert set(folder.iterdir()) == before
+
+
+def test_a_shape_past_the_interpreter_is_compiled_and_says_where_its_values_came_from(capfd):
+    assert sample.main(str(SOFTMAX), ["--shape", "1100x2048", "--json", "-"]) == 0
+    out, err = capfd.readouterr()
+    assert json.loads(out)[0]["notes"] == ["compiled by PyPTO; values from emu"]
+    assert "values from emu" in err
+
+
+def test_cases_are_listed_and_chosen_by_name(capfd):
+    assert sample.main(str(SOFTMAX), ["--list"]) == 0
+    assert "masked_chunks" in capfd.readouterr().out
+    assert sample.main(str(SOFTMAX), ["scalar", "--run-mode", "emu", "width_1", "--dtype", "half", "--json", "-"]) == 0
+    rows = json.loads(capfd.readouterr().out)
+    assert [(row["case"], row["dtype"]) for row in rows] == [("width_1", "fp16"), ("scalar", "fp16")]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "message"),
+    [
+        ("softmax", ["nonesuch"], "No case is named 'nonesuch'"),
+        ("softmax", ["--dtype", "fp7"], "is not a dtype"),
+        ("softmax", ["--dtype", "int32"], "No case runs in int32"),
+        ("softmax", ["--shape", "4x4", "--dtype", "int32"], "expected a dtype among fp32, fp16, bf16"),
+        ("softmax", ["--shape", "4by4"], "is not a shape"),
+        ("softmax", ["--shape", "99999999x99999999"], "Cannot make inputs"),
+        ("softmax", ["masked", "--shape", "4x4"], "not both"),
+        ("ffn", ["--shape", "4x4"], "TOKENSxHIDDENxINNER"),
+        ("prelu", ["--shape", "4x4", "--dtype", "e4m3fn"], "use a CUDA GPU"),
+    ],
+)
+def test_bad_usage_exits_2_with_the_cause(name, flags, message, capfd):
+    assert sample.main(str(catalog.shipped_folder() / name / f"{name}.py"), [*flags, "--run_mode", "emu"]) == 2
+    assert message in capfd.readouterr().err
+
+
+def test_a_bad_name_or_output_file_is_refused_before_anything_runs(command):
+    status, _, text = command("check", "sofmax", "--run_mode", "emu")
+    assert status == 2 and "Did you mean softmax?" in text
+    status, _, text = command("check", "--json", "no/such/folder.json")
+    assert status == 2 and "cannot write" in text
+
+
+def test_an_operator_is_checked_by_its_own_name(command):
+    status, rows, _ = command("check", "swiglu", "--run_mode", "emu", "--json", "-")
+    assert status == 0 and {row["op"] for row in rows} == {"swiglu"}
+
+
+def test_the_run_goes_on_after_a_failure_a_crash_and_a_silent_exit(command, own_sample, tmp_path):
+    own_sample("a_crash", before="x.dim() == 3 and __import__('os').abort()")
+    own_sample("b_exit", before="__import__('os')._exit(0)")
+    own_sample("c_<wrong>", powers="pypto.abs(block)")
+    folder = own_sample("d_fine").parent
+    status, rows, text = command("check", folder, "--run_mode", "emu", "--json", "-", "--junit", tmp_path / "r.xml")
+
+    assert status == 1 and "FAIL 1 of 4 samples in emu mode" in text and "crashed (Aborted)" in text
+    passed = {name: [row["passed"] for row in rows if row["op"] == name] for name in ("a_crash", "b_exit", "d_fine")}
+    assert passed == {"a_crash": [True, False], "b_exit": [False], "d_fine": [True] * 2}
+    suites = {suite.get("name"): suite.get("failures") for suite in ElementTree.parse(tmp_path / "r.xml").getroot()}
+    assert suites == {"a_crash": "1", "b_exit": "1", "c_<wrong>": "2", "d_fine": "0"}
+
+
+def test_a_sample_that_hangs_is_stopped(command, own_sample):
+    folder = own_sample("hangs", before="__import__('time').sleep(600)")
+    status, rows, _ = command("check", folder, "--run_mode", "emu", "--timeout", "1", "--json", "-")
+    assert status == 1 and rows[0]["problem"].startswith("timed out after 1 s")
+
+
+def test_help_loads_no_heavy_library():
+    code = (
+        "import sys, tilebook.cli as c\ntry: c.main(['--help'])\nfinally: print({'torch', 'rich'} & set(sys.modules))"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.endswith("set()\n")
