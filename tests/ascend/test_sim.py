@@ -90,6 +90,7 @@ def test_the_compilers_files_are_kept_on_request(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEBOOK_KEEP_OUTPUT", str(tmp_path / "kept"))
     sim.run_kernel(kernel, (*tensors(), ""), {})
     assert list(tmp_path.glob("kept/kernel-*/output_*/program.json"))
+    assert list(tmp_path.glob("kept/kernel-*/output_*/kernel_aicore/*.cpp"))
 
 
 @pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})

@@ -55,7 +55,7 @@ def compiled(call: KernelCall, memory: int | None = None, **stages: bool) -> Ite
     library = interpreter.library() if stages.get("interpret") else None
 
     def job() -> diagnosis.Failure | None:
-        _confine_output(Path.cwd())
+        _confine_output()
         if library:
             ctypes.CDLL(str(library), mode=ctypes.RTLD_GLOBAL)
         try:
@@ -79,7 +79,9 @@ def compiled(call: KernelCall, memory: int | None = None, **stages: bool) -> Ite
         yield Compiled(worker.folder / "output", log)
 
 
-def _confine_output(folder: Path) -> None:
+def _confine_output() -> None:
+    """To the current folder, by relative paths: PyPTO puts them in shell commands unquoted."""
+    folder = Path()
     # After modelling, PyPTO starts `python3` three times to draw pictures that we never read.
     shim = folder / "bin" / "python3"
     shim.parent.mkdir()

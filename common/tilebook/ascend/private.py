@@ -5,6 +5,7 @@ import contextvars
 import functools
 import inspect
 import logging
+import os
 import threading
 from collections.abc import Callable, Iterator
 from importlib import metadata
@@ -106,7 +107,7 @@ def compile_on_host(
 ) -> None:
     """Compile one call in SIM mode, leaving the results as files. Only for a worker: it spoils kernel and process."""
     tensors = split_arguments(kernel, args, kwargs)[0]
-    stage = pypto.CompStage.ALL_COMPLETE if all_passes else pypto.CompStage.TENSOR_GRAPH
+    stage = pypto.CompStage.CODEGEN_INSTRUCTION if all_passes else pypto.CompStage.TENSOR_GRAPH
     kernel._runtime_options = {**kernel._runtime_options, "run_mode": pypto.RunMode.SIM.value}
     kernel._host_options = {**(kernel._host_options or {}), "compile_stage": stage}
     verified = PASS_BEFORE_SCHEDULING if before_scheduling else LAST_PASS
@@ -115,8 +116,18 @@ def compile_on_host(
     # of every argument that has a golden, so each gets one: what it holds does not matter.
     goldens = [tensor.clone() for tensor in tensors] if interpret else None
     kernel._setup_verify_data = lambda _: goldens and pypto.set_verify_golden_data(tensors, goldens)
-    if not model:
-        kernel._run_with_cpu = lambda *_: None
+    run_model = kernel._run_with_cpu
+
+    def after_compiling(*launch: Any) -> None:
+        del os.environ["ASCEND_HOME_PATH"]  # or the cost model would look for CANN's simulator too
+        if model:
+            pypto.set_host_options(compile_stage=pypto.CompStage.ALL_COMPLETE)
+            run_model(*launch)
+
+    kernel._run_with_cpu = after_compiling
+    # PyPTO writes the device source only if it believes in CANN and pto-isa's headers. At this stage it reads neither.
+    Path("cann/include/pto").mkdir(parents=True)
+    os.environ["ASCEND_HOME_PATH"] = os.environ["PTO_TILE_LIB_CODE_PATH"] = "cann"
     _vendor_call(kernel, *args, **kwargs)
 
 
