@@ -11,11 +11,12 @@ from tilebook.contract.arguments import (
 )
 from tilebook.contract.dtypes import FLOATS, FP8, INTEGERS
 from tilebook.contract.operator import Case, Operator, Shape
+from tilebook.contract.outputs import output_like
 from tilebook.contract.precision import Comparison, exact, last_place, like_pytorch, ulp
 from tilebook.errors import ArgumentError
 
 __all__ = [
     "FLOATS", "FP8", "INTEGERS", "ArgumentError", "Case", "Comparison", "Operator", "Shape", "exact", "last_place",
-    "like_pytorch", "require_choice", "require_dim", "require_dtype", "require_int", "require_like", "require_number",
-    "require_tensor", "ulp",
+    "like_pytorch", "output_like", "require_choice", "require_dim", "require_dtype", "require_int", "require_like",
+    "require_number", "require_tensor", "ulp",
 ]  # fmt: skip
