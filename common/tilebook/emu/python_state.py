@@ -1,10 +1,11 @@
 """Python variables that a loop carries from one iteration to the next."""
 
 import collections
-import ctypes
 import itertools
 from types import FrameType
 from typing import Any
+
+import pypto
 
 from tilebook.emu import syntax
 from tilebook.emu.faults import KernelFault, Site, fault, here, user_frame
@@ -38,7 +39,11 @@ class LoopWatch:
 
     def __init__(self, frame: FrameType) -> None:
         self.frame, self.file, place = frame, frame.f_code.co_filename, _place_of(frame)
-        self.restated = {name: (frame.f_locals.get(name), line) for name, line in place.restated.items()}
+        self.restated = {
+            name: (tensor, line)
+            for name, line in place.restated.items()
+            if isinstance(tensor := frame.f_locals.get(name), pypto.Tensor)
+        }
         self.site, self.watched = Site(self.file, frame.f_lineno), place.read_later - self.restated.keys()
         self.carried = {name: line for name, line in place.carried.items() if place.loops[0].lineno <= line}
         self.after_first: dict[str, Any] | None = None
@@ -46,10 +51,11 @@ class LoopWatch:
     def next_iteration(self) -> None:
         if self.after_first is None:
             self.after_first = self._summaries()
-        for name, (value, line) in self.restated.items():
-            # On the chip, every iteration starts from the tensor that the name had before the loop.
-            self.frame.f_locals[name] = value
-            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(self.frame), 0)
+        for name, (tensor, line) in self.restated.items():
+            # On the chip, every iteration starts from the tensor that the name had before the loop. The last
+            # iteration's result is of no more use, so it becomes that tensor.
+            if isinstance(result := self.frame.f_locals.get(name), pypto.Tensor):
+                result.__class__, result.__dict__ = type(tensor), vars(tensor)
             problem = f"`{name}` is rebound in a loop. That works only while no condition makes PyPTO record it twice."
             warn("python-state", problem, "give the result a new name.", Site(self.file, line))
 

@@ -3,11 +3,14 @@
 import ast
 import functools
 import linecache
+import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 # These change how a tensor is seen, not what it adds up to, so `w = pypto.cast(w, ...)` carries nothing.
 _RESTATING = {"cast", "reshape", "view", "unsqueeze", "transpose", "expand_clone", "clone"}
+# Python 3.11 keeps one depth count for all threads in ast.parse, and raises SystemError if two of them meet there.
+_parsing = threading.Lock()
 
 
 class Use(NamedTuple):
@@ -129,6 +132,7 @@ def _place(source: str, line: int) -> Place:
 @functools.lru_cache(maxsize=16)
 def _nodes(source: str) -> list[ast.AST]:
     try:
-        return list(ast.walk(ast.parse(source)))  # outer nodes first
+        with _parsing:
+            return list(ast.walk(ast.parse(source)))  # outer nodes first
     except SyntaxError:  # the file has changed since it was imported
         return []
