@@ -119,6 +119,44 @@ FAULTS = {
     "index out of range": whole(
         "bounds", "pypto.gather(t, 1, pypto.full([10, 8], {8|7}, DT_INT32))", X[:, 7:].expand(10, 8)
     ),
+    **{
+        f"offset from data {name}": Case(
+            "bounds",
+            f"""
+            table = pypto.full([1, 8], {{{page}|0}}, DT_INT32)
+            {line}  # <-
+            """,
+            X + 1,
+            says="comes from a tensor's values",
+        )
+        for name, page, line in [
+            ("in a view", 1, "out[:] = pypto.view(x, [10, 8], [table[0, 0] * 10, 0]) + 1.0"),
+            ("that is negative", -1, "out[:] = pypto.view(x, [10, 8], [table[0, 0], 0], valid_shape=[n, 8]) + 1.0"),
+            ("in an assemble", 1, "pypto.assemble(x[0:10, :] + 1.0, [table[0, 0] * 10, 0], out)"),
+        ]
+    },
+    "iterations overlap beside a carried sum": Case(
+        "overlap",
+        """
+        total = pypto.zeros(5, 8)
+        for i in pypto.loop(2):
+            total[:] = total + 1.0
+            pypto.assemble(x[i * 5 : i * 5 + 5, :] + 1.0, [{0|i * 5}, 0], out)  # <-
+        """,
+        X + 1,
+    ),
+    "carried sums of two outer iterations overlap": Case(
+        "overlap",
+        """
+        for i in pypto.loop(2):
+            total = pypto.zeros(5, 8)
+            for j in pypto.loop(2):
+                total[:] = total + x[i * 5 : i * 5 + 5, :]
+                if pypto.is_loop_end(j):
+                    pypto.assemble(total + 0.0, [{0|i * 5}, 0], out)  # <-
+        """,
+        2 * X,
+    ),
     "padding in a sum": Case(
         "padding",
         """

@@ -313,7 +313,7 @@ def test_another_pad_value_becomes_the_dtypes_limit():
     [
         ("pypto.conv", lambda t: pypto.conv(t, t, pypto.DT_FP32, [1], [0], [1])),
         ("pypto.scaled_mm", lambda t: pypto.scaled_mm(t, t, pypto.DT_FP32, t, t)),
-        ("pypto.experimental.gather_in_ub", lambda t: pypto.experimental.gather_in_ub(t, t, t, 8, 0)),
+        ("pypto.experimental.shmem_load", lambda t: pypto.experimental.shmem_load(t, 0)),
         ("pypto.distributed.my_symbolic_pe", lambda t: pypto.distributed.my_symbolic_pe("group")),
         ("DT_HF8", lambda t: pypto.cast(t, pypto.DT_HF8)),
     ],

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from tilebook.ascend import private
-from tilebook.emu import arguments, bodies, syntax
+from tilebook.emu import alias, arguments, bodies, syntax
 from tilebook.emu.faults import Site, fault
+from tilebook.emu.ops.memory import require_clean
 from tilebook.emu.outputs import Written
 from tilebook.emu.redirect import emulating
 from tilebook.emu.state import Run, warn
@@ -37,21 +38,35 @@ def launch(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
         for tile in tiles:
             tile.shared |= dry
         bodies.call(source, [*tiles, *options.values()], axes, captured)
-        written = [_finished(tile, dry) for tile in run.arguments if tile.log]
+        outputs = [tile for tile in run.arguments if tile.log or _joined_at(tile)]
+        written = [_finished(tile, len(outputs) > 1, dry) for tile in outputs]
         _check_views(run)
         written += _unreached_outputs(run, tiles, code, site)
         _check_arguments_use(tiles, code, site)
     return written
 
 
-def _finished(tile: Tile, dry: bool) -> Written:
-    assert tile.log and tile.home is not None
-    writes = list(tile.log.writes.values())
-    boxes = None if tile.log.is_complete() else [write.box for write in writes]
-    if tile.data is not tile.home and not dry:
+def _joined_at(tile: Tile) -> Site | None:
+    return tile.joined_at if isinstance(tile, alias.Alias) else None
+
+
+def _finished(argument: Tile, has_other_outputs: bool, dry: bool) -> Written:
+    """Bring an output's values to the caller's memory."""
+    assert argument.home is not None
+    joined_at = _joined_at(argument)
+    tile = alias.owner_of(argument) if joined_at else argument
+    home, data, log = argument.home.view(tile.static), tile.data, tile.log
+    writes = list(log.writes.values()) if log else []
+    is_partial = log and not log.is_complete() and (tile.junk or not joined_at)
+    boxes = [write.box for write in writes] if is_partial else None
+    if data.data_ptr() != home.data_ptr():
         for box in boxes or [()]:
-            tile.home[box] = tile.data[box]
-    return Written(tile.name, tile.home, boxes, writes[-1].site)
+            if junk := tile.junk:
+                require_clean(Tile(data[box], None, junk.at(junk.mask[box])), argument.label, joined_at)
+            if not dry:
+                home[box] = data[box]
+    is_scratch = has_other_outputs and log and tile.last_read >= min(log.writes) and not joined_at
+    return Written(argument.name, home, None if is_scratch or tile.scattered else boxes, joined_at or writes[-1].site)
 
 
 def _check_cache_key(code: CodeType, options: Mapping[str, Any], captured: Mapping[str, Any], site: Site) -> None:
@@ -84,12 +99,13 @@ def _check_views(run: Run) -> None:
 
 def _unreached_outputs(run: Run, tiles: list[Tile], code: CodeType, site: Site) -> list[Written]:
     """The outputs that this call's loops and conditions passed over altogether."""
-    wrote_nothing = not any(tile.log for tile in run.arguments)
+    wrote_nothing = not any(tile.log or _joined_at(tile) for tile in run.arguments)
     if wrote_nothing and not (run.had_empty_loop or run.had_condition):
         raise fault("unwritten", f"{code.co_name} wrote none of its arguments.", _WRITE_FIX, site)
     if not (wrote_nothing or run.had_empty_loop):
         return []
-    missed = [tile for tile in tiles if not tile.log and tile.name in syntax.place(*site).written]
+    targets = syntax.place(*site).written
+    missed = [tile for tile in tiles if tile.name in targets and not (tile.is_written or _joined_at(tile))]
     if wrote_nothing and not missed:  # a helper function does the writing; outputs come last by convention
         missed = tiles[-1:]
     return [Written(tile.name, tile.data, [], site) for tile in missed if tile.data.numel()]
@@ -100,7 +116,9 @@ def _check_arguments_use(tiles: list[Tile], code: CodeType, site: Site) -> None:
         if tile.name not in _mentioned(code):
             warn("unwritten", f"{code.co_name} never mentions its argument {tile.label}.", _WRITE_FIX, site)
     for first, second in arguments.overlapping(tiles):
-        if any(a.log and (b.log or b.used) for a, b in ((first, second), (second, first))):
+        if alias.owner_of(first) is alias.owner_of(second):
+            continue  # `cache_out[:] = scatter_update(cache, ...)` tells PyPTO so
+        if any(a.is_written and (b.is_written or b.used) for a, b in ((first, second), (second, first))):
             problem = f"{first.label} and {second.label} share memory, but PyPTO orders its work as if they did not."
             warn("aliasing", problem, "give the output a tensor of its own.", site)
 

@@ -13,6 +13,8 @@ from tilebook.emu.python_state import divergence
 from tilebook.emu.state import current
 from tilebook.emu.trace import Diverged, in_debugger
 
+FROM_INDEX, FROM_DATA = 1, 2  # the bits of `Scalar.sources`: a loop's index, and an element of a tensor
+
 
 class Scalar(pypto.SymbolicScalar):
     """`form` stands for its expression, which is the same in every iteration though the value is not.
@@ -20,8 +22,8 @@ class Scalar(pypto.SymbolicScalar):
     A valid shape is a constant to PyPTO in some kernels and not in others, so those are not `strict`.
     """
 
-    def __init__(self, value: int, form: int, strict: bool = True) -> None:
-        self.value, self.form, self.strict = value, form, strict
+    def __init__(self, value: int, form: int, strict: bool = True, sources: int = 0) -> None:
+        self.value, self.form, self.strict, self.sources = value, form, strict, sources
 
     def __repr__(self) -> str:
         return str(self.value)
@@ -107,7 +109,13 @@ def combine(function: Callable[[int, int], int], left: Any, right: Any) -> Any:
     scalars = [side for side in (left, right) if isinstance(side, Scalar)]
     if not scalars:
         return Constant(value)
-    return Scalar(value, hash((function, form_of(left), form_of(right))), scalars[0].strict or scalars[-1].strict)
+    first, last = scalars[0], scalars[-1]
+    form = hash((function, form_of(left), form_of(right)))
+    return Scalar(value, form, first.strict or last.strict, first.sources | last.sources)
+
+
+def sources_of(number: Any) -> int:
+    return number.sources if isinstance(number, Scalar) else 0
 
 
 def branch(condition: Any) -> bool:

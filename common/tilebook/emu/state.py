@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tilebook.emu.tile import Tile
 
 
-@dataclass
+@dataclass(eq=False)
 class Loop:
     """An open pypto.loop. Its times are readings of `Run.clock`."""
 
@@ -24,6 +24,7 @@ class Loop:
     depth: int
     began: int
     iteration_began: int
+    earlier_graphs: range = range(0)  # the values of `Run.graph` in the iterations that have ended
 
 
 @dataclass
@@ -64,9 +65,10 @@ class Run:
     body: Body = field(default_factory=Body)
     warned: set[tuple[str, Site]] = field(default_factory=set)
 
-    def races_with(self, write: int) -> bool:
-        """Whether the write at that time came from another iteration, which the chip may run beside this one."""
-        return write > self.barrier and any(loop.began < write <= loop.iteration_began for loop in self.loops)
+    def races_with(self, write: int) -> Loop | None:
+        """The loop, if any, of which another iteration made the write at that time and may run beside this one."""
+        racing = (loop for loop in self.loops if loop.began < write <= loop.iteration_began)
+        return next(racing, None) if write > self.barrier else None
 
 
 class _Current(threading.local):

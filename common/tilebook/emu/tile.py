@@ -11,7 +11,7 @@ import torch
 
 from tilebook.emu.faults import Site, here
 from tilebook.emu.scalar import Scalar
-from tilebook.emu.state import current
+from tilebook.emu.state import Loop, current
 from tilebook.emu.trace import Step
 from tilebook.emu.writes import WriteLog
 from tilebook.errors import UnsupportedError
@@ -77,6 +77,10 @@ class Tile(pypto.Tensor):
     shared = True  # another tile may hold this memory, so a write must copy it first
     last_read = -1  # a reading of Run.clock
     used = False  # whether anything has read what it now holds
+    is_written = False  # in place, through this tile or an alias of it
+    scattered = False  # written at places that a tensor's values chose, so the rest is meant to stay
+    assigned_in = -1  # the graph of the last `tile[:] = ...`
+    carried_by: frozenset[Loop] = frozenset()  # the loops in which it waits for a value from an earlier iteration
 
     def __init__(self, data: torch.Tensor, static: Sequence[int] | None = None, junk: Junk | None = None) -> None:
         self.data, self.junk = data, junk

@@ -12,6 +12,7 @@ from tilebook.emu.ops import (  # noqa: F401
     layout,
     matmul,
     memory,
+    paged,
     reductions,
     refused,
     settings,

@@ -56,6 +56,9 @@ def operation(name: str, *, reads_all: bool = True) -> Callable[[Function], Func
             for part in result if isinstance(result, list) else (result,):
                 if isinstance(part, Tile):
                     part.numbered(step)
+                    for operand in operands:
+                        if operand.carried_by:
+                            part.carried_by |= operand.carried_by
             return result
 
         OPERATIONS[name] = traced
@@ -89,7 +92,7 @@ def _forms(value: Any, tiles: list[Tile]) -> Any:
 def read(tile: Tile, box: Box | None = None) -> None:
     """Note a read of all of `tile`, or of a window of it, and check that it may be read now."""
     run = current.run
-    if tile.blank:
+    if tile.blank and (box is None or all(side.start < side.stop for side in box)):
         raise fault(
             "uninitialised",
             f"{tile.label} is read, but nothing has written it: pypto.tensor only declares one.",
@@ -97,6 +100,8 @@ def read(tile: Tile, box: Box | None = None) -> None:
         )
     if tile.log:
         _check_order(tile, tile.log.times_in(box or box_at([0] * tile.dim, tile.static)))
+    if tile.assigned_in >= 0:
+        tile.carried_by |= {loop for loop in run.loops if tile.assigned_in in loop.earlier_graphs}
     if box is None:
         tile.shared = True
         if tile.junk and tile.log:

@@ -8,14 +8,14 @@ from typing import Any
 from tilebook.emu.faults import fault, user_frame
 from tilebook.emu.ops.base import misuse, stands_for
 from tilebook.emu.python_state import LoopWatch, divergence
-from tilebook.emu.scalar import Scalar, branch, combine, form_of, value_of
+from tilebook.emu.scalar import FROM_INDEX, Scalar, branch, combine, form_of, value_of
 from tilebook.emu.state import Iteration, Loop, current
 from tilebook.emu.trace import Diverged
 
 
 class Index(Scalar):
     def __init__(self, value: int, form: int, values: range) -> None:
-        super().__init__(value, form)
+        super().__init__(value, form, sources=FROM_INDEX)
         self.values = values
 
 
@@ -33,11 +33,12 @@ def loop(*bounds: Any, submit_before_loop: bool = False, **for_the_compiler: Any
     run.loops.append(record)
     try:
         step = run.trace.record(("loop", *map(form_of, bounds)))
-        after = run.trace.position
+        after, first_graph = run.trace.position, run.graph + 1
         for value in values:
             run.trace.position, run.settings = step.then("body"), settings
             run.iteration, record.iteration_began = Iteration(record), run.clock
             run.graph += 1
+            record.earlier_graphs = range(first_graph, run.graph)
             if submit_before_loop:
                 run.barrier = run.clock
             yield Index(value, hash(("index", step.number)), values)

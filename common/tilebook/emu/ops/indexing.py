@@ -14,19 +14,19 @@ from tilebook.emu.writes import box_at
 _PADDING_FIX = "give the source a valid shape that covers the indices."
 
 
-def _indices(index: Tile, size: int) -> torch.Tensor:
+def checked_indices(index: Tile, size: int, what: str = "index") -> torch.Tensor:
     """The indices, which the chip follows unchecked."""
     if index.data.is_floating_point():
         raise TypeError(f"indices must be integers, not {index.dtype.name}")
     values = index.data.long().masked_fill(index.junk.mask, 0) if index.junk else index.data.long()
     outside = values[(values < 0) | (values >= size)]
     if len(outside):
-        problem = f"the index {int(outside[0])} is outside an axis of {size} elements."
-        raise fault("bounds", problem, "keep every index from 0 to the size less 1; the chip does not check.")
+        problem = f"the {what} {int(outside[0])} is outside the range from 0 to {size - 1}."
+        raise fault("bounds", problem, f"keep every {what} in that range; the chip does not check.")
     return values
 
 
-def _whole_along(x: Tile, dim: int) -> Tile:
+def whole_along(x: Tile, dim: int) -> Tile:
     valid = list(x.data.shape)
     valid[dim] = x.static[dim]
     return fitted(x, valid, "an index may reach all", _PADDING_FIX)
@@ -34,7 +34,7 @@ def _whole_along(x: Tile, dim: int) -> Tile:
 
 @operation("gather")
 def gather(x: Tile, dim: int, index: Tile) -> Tile:
-    at = _indices(index, x.static[dim])
+    at = checked_indices(index, x.static[dim])
     x = fitted(x, x.static, "an index may reach all", _PADDING_FIX)
     return Tile(x.data.gather(dim, at), index.static, spread([x, index], lambda a, b: a.gather(dim, at) | b))
 
@@ -42,8 +42,8 @@ def gather(x: Tile, dim: int, index: Tile) -> Tile:
 @operation("index_select")
 def index_select(x: Tile, dim: int, index: Tile) -> Tile:
     dim = range(x.dim)[dim]
-    at: Any = (*[slice(None)] * dim, _indices(index, x.static[dim]))
-    x = _whole_along(x, dim)
+    at: Any = (*[slice(None)] * dim, checked_indices(index, x.static[dim]))
+    x = whole_along(x, dim)
     back = (..., *[None] * (x.dim - dim - 1))
     static = x.static[:dim] + index.static + x.static[dim + 1 :]
     return Tile(x.data[at], static, spread([x, index], lambda a, b: a[at] | b[back]))
@@ -51,13 +51,13 @@ def index_select(x: Tile, dim: int, index: Tile) -> Tile:
 
 @operation("one_hot")
 def one_hot(index: Tile, num_classes: int) -> Tile:
-    data = torch.nn.functional.one_hot(_indices(index, num_classes), num_classes)
+    data = torch.nn.functional.one_hot(checked_indices(index, num_classes), num_classes)
     return Tile(data, (*index.static, num_classes), spread([index], lambda mask: mask[..., None].expand(data.shape)))
 
 
 def _addresses(index: Tile, size: int) -> torch.Tensor:
     require_clean(index, "the address of a write")
-    return _indices(index, size)
+    return checked_indices(index, size)
 
 
 @operation("scatter")
@@ -96,6 +96,7 @@ def _put(target: Tile, shape: Sequence[int], at: Sequence[torch.Tensor], values:
     if target.home is not None:
         require_clean(values, target.label)
     make_writable(target)
+    target.scattered = True
     rows = (-1, *shape[len(at) :])
     target.data.view(shape).index_put_(tuple(at), values.data.reshape(rows), accumulate)
     if junk := values.junk or target.junk:
@@ -120,5 +121,10 @@ def scatter_update(target: Tile, dim: int, index: Tile, source: Tile) -> Tile:
     read(source)
     width = target.static[-1]
     rows = torch.Size(target.static).numel() // width
-    _put(target, (rows, width), [_addresses(index, rows).flatten()], source, False)
+    require_clean(index, "the address of a write")
+    slots = index.data.flatten()
+    if not (kept := slots >= 0).all():  # the chip skips a negative slot, which is how a batch is padded
+        junk = spread([source], lambda mask: mask.reshape(-1, width)[kept])
+        slots, source = slots[kept], Tile(source.data.reshape(-1, width)[kept], None, junk)
+    _put(target, (rows, width), [checked_indices(Tile(slots), rows)], source, False)
     return target

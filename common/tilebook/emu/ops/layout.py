@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
+from tilebook.emu.alias import Alias
 from tilebook.emu.ops.base import constants, fitted, mask_of, misuse, operation, read, spread
 from tilebook.emu.ops.elementwise import require_one_axis
 from tilebook.emu.ops.memory import valid_extent
 from tilebook.emu.scalar import Scalar, value_of
-from tilebook.emu.state import current, warn
+from tilebook.emu.state import warn
 from tilebook.emu.tile import Tile
 
 _PAD_VALUES = (0, math.inf, -math.inf)
@@ -40,10 +41,9 @@ def gathermask(x: Tile, pattern_mode: int) -> Tile:
 @operation("reshape", reads_all=False)
 def reshape(x: Tile, shape: Sequence[Any], *, valid_shape: Any = None, inplace: bool = False) -> Tile:
     sizes = [value_of(n) for n in shape] if inplace else constants(shape)
-    if inplace and x.home is not None and not x.log:
-        result = Tile(x.home.view(sizes))
-        result.home, result.name, result.shared, x.used = result.data, x.name, x.shared, True
-        current.run.arguments.append(result)
+    result: Tile
+    if inplace and (x.home is not None or x.is_written or x.blank) and x.data.shape == x.static:
+        result, x.used = Alias(x, sizes), True
     else:
         read(x)
         fix = "pass `valid_shape=` to reshape, and leave the axis with the tail as it is."

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from tilebook.emu import alias
 from tilebook.emu.faults import Site, fault, here
 from tilebook.emu.ops.base import constants, fitted, mask_of, misuse, operation, read, rounded
-from tilebook.emu.scalar import Scalar, value_of
+from tilebook.emu.scalar import FROM_DATA, Scalar, sources_of, value_of
 from tilebook.emu.state import current, warn
 from tilebook.emu.tile import Junk, Tile, torch_dtype
 from tilebook.emu.writes import Box, Write, WriteLog, box_at, describe
@@ -31,21 +32,23 @@ def valid_extent(valid_shape: Sequence[Any] | None, shape: Sequence[int]) -> lis
 def view(source: Tile, shape: Any = None, offsets: Any = None, *, valid_shape: Any = None, dtype: Any = None) -> Tile:
     if dtype is not None:
         return _reinterpret(source, torch_dtype(dtype))
-    shape, offsets = constants(shape), [value_of(n) for n in offsets]
+    given, shape, offsets = offsets, constants(shape), [value_of(n) for n in offsets]
     if not len(shape) == len(offsets) == source.dim:
         raise misuse(f"a view of {source.label} needs {source.dim} sizes and offsets, not {shape} and {offsets}.")
     there = [max(0, min(n, size - start)) for n, size, start in zip(shape, source.data.shape, offsets, strict=True)]
     valid = valid_extent(valid_shape, shape) if valid_shape else there
     box = box_at(offsets, valid)
     if min(offsets) < 0 or (all(valid) and _overruns(box, source)):
+        _check_offsets_from_data(given, source)
         problem = f"this view reads {describe(box)} of {source.label}, whose shape is {list(source.static)}."
         raise fault("bounds", problem, _TAIL_FIX)
     if not valid_shape and any(start >= size for start, size in zip(offsets, source.static, strict=True)):
+        _check_offsets_from_data(given, source)
         problem = f"this view starts at {offsets}, outside {source.label} of shape {list(source.static)}."
         warn("bounds", problem, "end the loop at `(rows + TILE - 1) // TILE`.")
     read(source, box)
     data, junk = source.data[box], source.junk and source.junk.at(source.junk.mask[box].clone())
-    if source.log:
+    if source.is_written:
         data = data.clone()  # cheaper than copying the whole tensor at its next write
     else:
         source.shared = True
@@ -56,6 +59,17 @@ def view(source: Tile, shape: Any = None, offsets: Any = None, *, valid_shape: A
 
 def _overruns(box: Box, tile: Tile) -> bool:
     return any(side.start < 0 or side.stop > size for side, size in zip(box, tile.static, strict=True))
+
+
+def _check_offsets_from_data(offsets: Sequence[Any], tile: Tile) -> None:
+    for axis, (offset, size) in enumerate(zip(offsets, tile.static, strict=True)):
+        if sources_of(offset) & FROM_DATA and not 0 <= offset.value < size:
+            problem = (
+                f"the offset {offset}, which comes from a tensor's values, is outside axis {axis} of {tile.label}, "
+                f"whose shape is {list(tile.static)}."
+            )
+            fix = "keep that tensor's values in range, or skip the unused ones; the chip does not check."
+            raise fault("bounds", problem, fix)
 
 
 def _reinterpret(source: Tile, dtype: torch.dtype) -> Tile:
@@ -70,7 +84,9 @@ def assemble(*args: Any, parallel: bool = False) -> None:
     *first, target = args
     for value, offsets in first[0] if len(first) == 1 else [first]:
         read(value)
-        store(target, value, [value_of(n) for n in offsets])
+        if target.home is not None and target.reshaped_in_place:
+            _warn_of_inplace_reshape()
+        store(target, value, offsets)
 
 
 @operation("Tensor.move", reads_all=False)
@@ -79,7 +95,12 @@ def move(target: Tile, value: Tile) -> None:
         raise misuse(f"only a tensor can be assigned to a tensor, not {value!r}.", "make one with pypto.full.")
     if value is target:
         return
+    if target.home is not None and _names_memory(value) and value.data.nbytes == target.data.nbytes:
+        _check_dtype(target, value)
+        alias.join(target, value)
+        return
     read(value)
+    target.assigned_in, target.carried_by = current.run.graph, value.carried_by
     if target.home is None:
         _note_if_view(target)
         if target.born is not current.run.iteration:
@@ -92,11 +113,19 @@ def move(target: Tile, value: Tile) -> None:
     if value.graph != current.run.graph:
         problem = f"this value was made in another loop body. PyPTO's interpreter then leaves {target.label} unwritten."
         warn("stale-move", problem, "use pypto.assemble with offsets of 0.")
-    if value.reshaped_in_place:
+    if value.reshaped_in_place or target.reshaped_in_place:
         _warn_of_inplace_reshape()
     if value.static[1:] != target.static[1:] or value.dim != target.dim:
         value = _laid_out_like(target, value)
     store(target, value, [0] * target.dim, whole=True)
+
+
+def _names_memory(value: Tile) -> bool:
+    """Whether `out[:] = value` copies nothing, but tells PyPTO that the two are one memory."""
+    if value.home is not None:
+        return value.scattered
+    made = alias.owner_of(value).born
+    return isinstance(value, alias.Alias) and (made.loop is None or made is not current.run.iteration)
 
 
 def _reset_valid_shape(tile: Tile, static: Sequence[int], valid: Sequence[int], moved_at: Site) -> None:
@@ -129,7 +158,7 @@ def read_element(source: Tile, index: Sequence[Any]) -> Scalar:
         raise misuse(f"only an element of an int32 tensor can be read as a scalar, not of {source.dtype.name}.")
     element = view(source, [1] * source.dim, _from_the_front(index, source), valid_shape=[1] * source.dim)
     require_clean(element, "a scalar")
-    return Scalar(int(element.data.item()), 0)
+    return Scalar(int(element.data.item()), 0, sources=FROM_DATA)
 
 
 @operation("Tensor.__setitem__", reads_all=False)
@@ -137,22 +166,26 @@ def write_element(target: Tile, index: Sequence[Any], value: Any) -> None:
     store(target, Tile(rounded(value_of(value), torch.int32).reshape([1] * target.dim)), _from_the_front(index, target))
 
 
-def _from_the_front(index: Sequence[Any], tile: Tile) -> list[int]:
-    return [i + n if isinstance(i, int) and i < 0 else value_of(i) for i, n in zip(index, tile.static, strict=True)]
+def _from_the_front(index: Sequence[Any], tile: Tile) -> list[Any]:
+    return [i + n if isinstance(i, int) and i < 0 else i for i, n in zip(index, tile.static, strict=True)]
 
 
-def require_clean(value: Tile, destination: str) -> None:
+def require_clean(value: Tile, destination: str, site: Site | None = None) -> None:
     if junk := value.junk:
         count = f"{int(junk.mask.sum()):,} of {junk.mask.numel():,} elements"
-        raise fault(
-            junk.kind, f"{junk.cause}. That reaches {destination} at {here()}, in {count}.", junk.fix, junk.site
-        )
+        problem = f"{junk.cause}. That reaches {destination} at {site or here()}, in {count}."
+        raise fault(junk.kind, problem, junk.fix, junk.site or site)
 
 
-def store(target: Tile, value: Tile, offsets: Sequence[int], whole: bool = False) -> None:
+def _check_dtype(target: Tile, value: Tile) -> None:
     if value.data.dtype != target.data.dtype:
         problem = f"a {value.dtype.name} value is written to {target.label}, which is {target.dtype.name}."
         raise misuse(problem, "convert it with pypto.cast first.")
+
+
+def store(target: Tile, value: Tile, given: Sequence[Any], whole: bool = False) -> None:
+    _check_dtype(target, value)
+    offsets = [value_of(n) for n in given]
     if not value.dim == len(offsets) == target.dim:
         raise misuse(
             f"{target.label} has {target.dim} axes, but the value has {value.dim} and the offsets are {offsets}."
@@ -160,9 +193,11 @@ def store(target: Tile, value: Tile, offsets: Sequence[int], whole: bool = False
     if value.junk and (target.home is not None or _overruns(box_at(offsets, value.data.shape), target)):
         value = _narrowed(value, value.junk)
     if not value.data.numel():
+        target.blank = False  # its elements are still followed as unwritten
         return
     box = box_at(offsets, value.data.shape)
     if _overruns(box, target):
+        _check_offsets_from_data(given, target)
         problem = f"this writes {describe(box)} of {target.label}, whose shape is {list(target.static)}."
         start_fix = "name the start, as in `out[0:n]`: PyPTO counts `out[:n] = ...` back from the end of `out`."
         raise fault("bounds", problem, start_fix if min(offsets) < 0 else _TAIL_FIX)
@@ -175,6 +210,10 @@ def store(target: Tile, value: Tile, offsets: Sequence[int], whole: bool = False
         mask = mask_of(target)
         mask[box] = mask_of(value)
         target.junk = (value.junk or target.junk)._replace(mask=mask)  # type: ignore[union-attr]
+    if target.home is None:
+        target.carried_by |= value.carried_by
+    elif FROM_DATA in map(sources_of, given):  # with a loop index added, it is the start of a run, which may fall short
+        target.scattered = True
     log_write(target, box, whole)
 
 
@@ -194,8 +233,6 @@ def _narrowed(value: Tile, junk: Junk) -> Tile:
 def make_writable(target: Tile) -> None:
     """Tiles are values: what was read from `target` must not change when it is written."""
     _note_if_view(target)
-    if target.reshaped_in_place:
-        _warn_of_inplace_reshape()
     if target.shared:
         full = fitted(target, target.static, "this write widens to", "write into a tensor with no valid_shape.")
         target.data, target.shared = full.data.clone(memory_format=torch.contiguous_format), False
@@ -205,7 +242,10 @@ def make_writable(target: Tile) -> None:
 def log_write(target: Tile, box: Box, whole: bool) -> None:
     run = current.run
     run.clock += 1
-    target.log = target.log or WriteLog(target.static)
+    if not target.log:
+        target.log, target.is_written = WriteLog(target.static), True
+        if target.reshaped_in_place and target.home is not None:
+            run.arguments.append(target)
     target.log.add(run.clock, Write(box, here(), len(run.loops), run.graph, whole))
     target.blank, target.used, target.graph = False, False, run.graph
 
@@ -218,7 +258,8 @@ def _check_overlap(target: Tile, value: Tile, box: Box, whole: bool) -> None:
         if other.graph == current.run.graph and not (whole or other.whole):
             problem = f"this writes over part of what {other.site} wrote, and PyPTO does not promise their order."
             warn("overlap", problem, "write each element once, or put the second write in a later loop.")
-        if not current.run.races_with(time):
+        loop = current.run.races_with(time)
+        if not loop or loop in value.carried_by:  # a value that waits for the last iteration's is written after it
             continue
         both = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(box, other.box, strict=True))
         ours = tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(both, box, strict=True))

@@ -18,7 +18,7 @@ def _refuse(name: str) -> None:
     def refuse(*args: Any, **kwargs: Any) -> None:
         raise refusal(f"pypto.{name}")
 
-    OPERATIONS[name] = refuse
+    OPERATIONS.setdefault(name, refuse)
 
 
 for _name in ("conv", "set_conv_tile_shapes", "get_conv_tile_shapes", "scaled_mm"):
