@@ -5,7 +5,11 @@ Importing this package loads neither torch nor pypto, so that `tilebook doctor` 
 
 from typing import NoReturn
 
+from tilebook.contract.loading import adopt_script
+
 __version__ = "0.1.0"
+
+adopt_script()
 
 
 def main(kernel_file: str) -> NoReturn:

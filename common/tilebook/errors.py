@@ -27,6 +27,10 @@ class UnsupportedError(TilebookError, NotImplementedError):
     exit_status = 2
 
 
+class NoKernelError(SetupError, UnsupportedError):
+    """The sample has no kernel for this device."""
+
+
 # Each argument error is also what PyTorch raises for the same mistake, so callers' `except` clauses keep working.
 class ArgumentError(TilebookError, ValueError):
     """An operator was called with a bad argument. Raised before any launch."""

@@ -90,7 +90,7 @@ def test_a_failure_shows_the_worst_element():
 def test_a_changed_input_fails():
     x = torch.tensor([0.0, 5.0])
     meddling = lambda outputs: (outputs[0].copy_(2 * x), outputs[1].fill_(5), x[0].fill_(-0.0))  # noqa: E731
-    assert verify(PAIR, (x,), run=meddling).problem == "the kernel changed its input `x`"
+    assert verify(PAIR, (x,), run=meddling).problem.startswith("the kernel changed its input `x`")
 
 
 def test_a_result_that_depends_on_the_prefill_fails():

@@ -23,7 +23,7 @@ def test_passes_in_emu_with_no_warning(chosen):
     assert (row["problem"], row["notes"]) == (None, [])
 
 
-@each(selection.checks(OPERATORS, "sim"))
+@each([chosen for chosen in selection.checks(OPERATORS, "sim") if chosen.case.compiled])
 def test_passes_in_sim(chosen):
     row = runner.check(*chosen, "sim", CPU)
     assert (row["problem"], row["notes"]) == (None, [])

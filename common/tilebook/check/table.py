@@ -32,22 +32,29 @@ def listing(operators: Sequence[Operator], cuda: bool) -> Table:
 
 
 def show(console: Console, sample: str, rows: Sequence[Row]) -> None:
-    headings = ("op", "case", "shape", "dtype", "max err", "torch err", "MERE", "MARE", "µs", "torch_npu µs", "", "")
-    cells = [
-        (
-            row["op"] if row["op"] != sample else "",
-            row["case"],
-            shape_name(row["shape"]),
-            row["dtype"],
-            *(figure(row.get(key), ".1e") for key in ("max_error", "torch_error", "mere", "mare")),
-            figure(row.get("time_us"), ".1f"),
-            figure(row.get("peers_us", {}).get("torch_npu"), ".1f"),
-            verdict(row["passed"]),
-            "; ".join(note.partition(":")[0] for note in row["notes"]),
-        )
-        for row in rows
-    ]
-    console.print(report.table(headings, cells, left=4))
+    headings = ["op", "case", "shape", "output", "dtype", "max err", "torch err", "MERE", "MARE", "µs", "torch_npu µs"]
+    cells = []
+    for row in rows:
+        # One output needs no name, and a failure before any was compared has only the row itself.
+        parts = row["outputs"] if len(row.get("outputs", ())) > 1 else [row | {"name": ""}]
+        for part in parts:
+            whole = row if part is parts[0] else {}
+            is_blamed = whole and not row["passed"] and all(each["passed"] for each in parts)
+            cells.append(
+                (
+                    row["op"] if whole and row["op"] != sample else "",
+                    whole.get("case"),
+                    shape_name(whole.get("shape", ())) if whole else "",
+                    part["name"],
+                    part["dtype"],
+                    *(figure(part.get(key), ".1e") for key in ("max_error", "torch_error", "mere", "mare")),
+                    figure(whole.get("time_us"), ".1f"),
+                    figure(whole.get("peers_us", {}).get("torch_npu"), ".1f"),
+                    verdict(part["passed"] and not is_blamed),
+                    "; ".join(note.partition(":")[0] for note in whole.get("notes", ())),
+                )
+            )
+    console.print(report.table([*headings, "", ""], cells, left=5))
     for warning in dict.fromkeys(note for row in rows for note in row["notes"] if note.startswith("warning")):
         console.print(warning)
     for row in rows:

@@ -1,14 +1,18 @@
-"""What PASS means: run an operator on one set of arguments and judge all that it did."""
+"""Runs an operator on one set of arguments, and judges all that it wrote."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from tilebook.contract.operator import Arguments, Operator, as_tuple
 from tilebook.contract.precision import Comparison
-from tilebook.runtime import call
+from tilebook.errors import SetupError
+from tilebook.report import Row
+from tilebook.runtime import backend_for, call
 
 # Every output byte is set to one of these before each of the two runs. An element that keeps its prefill both
 # times was never written. One run cannot show that, since any prefill, NaN included, may be the right answer.
@@ -16,97 +20,145 @@ PREFILLS = (0xFF, 0x5A)
 
 _SAME_SIZE_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
+Run = Callable[[Sequence[Tensor]], None]
+
 
 @dataclasses.dataclass
 class Verdict:
     problem: str | None
-    figures: dict[str, float | None]
+    figures: dict[str, float | None]  # the worst over the outputs
+    outputs: list[Row] = dataclasses.field(default_factory=list)  # the name, figures and verdict of each
 
     @property
     def passed(self) -> bool:
         return self.problem is None
 
 
-def verify(
-    operator: Operator,
-    arguments: Arguments,
-    mode: str | None = None,
-    run: Callable[[Sequence[torch.Tensor]], None] | None = None,
-) -> Verdict:
+class Attempt(NamedTuple):
+    outputs: Sequence[Tensor]  # as they were made, with what a backward keeps
+    results: list[Tensor]  # the outputs to judge and then the changed arguments, beside the references
+    prefill: int
+
+
+def verify(operator: Operator, arguments: Arguments, mode: str | None = None, run: Run | None = None) -> Verdict:
     """Check `operator` in `mode`. A `run(outputs)` function, if given, is checked in place of its kernel."""
-    originals = [value.clone() if isinstance(value, torch.Tensor) else value for value in arguments]
-    runs, untouched = [], []
-    for byte in PREFILLS:
-        outputs = call.allocate(operator, arguments)
+    judge = Judge(operator, arguments, mode)
+    return judge.verdict(*(judge.attempt(prefill, run) for prefill in PREFILLS))
+
+
+class Judge:
+    """Holds the right answer for one set of arguments, which any number of attempts are held to."""
+
+    def __init__(self, operator: Operator, arguments: Arguments, mode: str | None) -> None:
+        self.operator, self.arguments, self.mode = operator, arguments, mode
+        self.originals = [value.clone() if isinstance(value, Tensor) else value for value in arguments]
+        self.device = operator.place(call.allocate(operator, arguments), arguments).device
+        backend = backend_for(mode) if mode else None if self.device.type == "cpu" else call.backend_of(self.device)
+        self.comparable = backend.for_reference if backend else lambda value: value
+        self.named = operator.named(tuple(map(self.comparable, self.originals)))
+
+    def attempt(self, prefill: int, run: Run | None = None, mode: str | None = None) -> Attempt:
+        operator, changed = self.operator, [self.arguments[place] for place in self.operator.changed_places]
+        for place in operator.changed_places:
+            self.arguments[place].copy_(self.originals[place])
+        outputs = call.allocate(operator, self.arguments)
         for output in outputs:
-            _bits(output).fill_(_pattern(byte, output))
+            _bits(output).fill_(_pattern(prefill, output))
         if run:
             run(outputs)
         else:
-            call.launch(operator, outputs, arguments, mode)
-        runs.append([_comparable(output) for output in outputs])
-        untouched.append([_bits(output) == _pattern(byte, output) for output in runs[-1]])
+            call.launch(operator, outputs, self.arguments, mode or self.mode)
+        results = [*outputs[: len(outputs) - operator.kept], *(tensor.clone() for tensor in changed)]
+        return Attempt(outputs, list(map(self.comparable, results)), prefill)
 
-    problem = _changed_input(operator.named(arguments), originals)
-    peers = _peer(operator, originals, on_npu=outputs[0].device.type == "npu")
-    named = operator.named(tuple(map(_comparable, originals)))
-    references = as_tuple(operator.reference(**{name: _as_fp64(value) for name, value in named.items()}))
-    figures: dict[str, float | None] = {}
-    for index, reference in enumerate(references):
-        first, second = runs[0][index], runs[1][index]
-        if reference.shape != first.shape:
-            return Verdict(f"the output has shape {list(first.shape)}, the reference {list(reference.shape)}", {})
-        comparison = Comparison(first, reference, peers[index] if peers else None, named)
-        found = comparison.everywhere(~(untouched[0][index] & untouched[1][index]), "nothing was written")
-        found = found or comparison.special_values() or operator.bound(comparison)
-        if not found and not torch.equal(_bits(first), _bits(second)):
-            again = dataclasses.replace(comparison, got=second)
-            found = again.special_values() or operator.bound(again)
-        if found and not problem:
-            problem = f"output {index}: {found}" if len(references) > 1 else found
-        for name, value in comparison.figures().items():
-            worst = figures.get(name, 0.0)
-            figures[name] = None if value is None or worst is None else max(worst, value)
-    return Verdict(problem, figures)
+    def verdict(self, *attempts: Attempt) -> Verdict:
+        first, last = attempts[0], attempts[-1]
+        names, bounds = self._names_and_bounds(len(first.results))
+        problem, rows = self._changed_input(), []
+        for name, got, reference in zip(names, first.results, self.references, strict=True):
+            if reference.shape != got.shape:
+                label = "the output" if len(names) == 1 else name
+                return Verdict(f"{label} has shape {list(got.shape)}, the reference {list(reference.shape)}", {})
+        for index, (name, bound) in enumerate(zip(names, bounds, strict=True)):
+            c = self._comparison(first, index, names)
+            if self.operator.is_backward and not c.got.numel():
+                continue
+            found = None
+            if len(attempts) > 1 and name not in self.operator.changes:
+                kept_prefill = [_bits(a.results[index]) == _pattern(a.prefill, c.got) for a in attempts]
+                found = c.everywhere(~(kept_prefill[0] & kept_prefill[1]), "nothing was written")
+            found = found or c.special_values() or bound(c)
+            again = self._comparison(last, index, names)
+            if not found and not same_bits(c.got, again.got):
+                found = again.special_values() or bound(again)
+                if self.operator.is_backward:
+                    found = found or "two runs gave different bits; sum in a fixed order, with no atomic adds"
+            if found and not problem:
+                problem = f"{name}: {found}" if len(names) > 1 or self.operator.is_backward else found
+            rows.append(
+                {"name": name, "dtype": c.dtype, "shape": list(c.got.shape), **c.figures(), "passed": not found}
+            )
+        figures = {
+            key: None if any(row[key] is None for row in rows) else max((row[key] for row in rows), default=0.0)
+            for key in ("max_error", "torch_error", "mere", "mare")
+        }
+        return Verdict(problem, figures, rows)
+
+    @functools.cached_property
+    def references(self) -> tuple[Tensor, ...]:
+        return as_tuple(self.operator.reference(**{name: _as_fp64(value) for name, value in self.named.items()}))
+
+    @functools.cached_property
+    def _peers(self) -> list[Tensor] | None:
+        operator = self.operator
+        try:
+            outputs = as_tuple(operator.eager(**operator.named(tuple(self.originals))))
+        except RuntimeError as error:
+            # PyTorch has no kernel for these dtypes. torch_npu says so with a plain RuntimeError.
+            is_default = operator.eager is operator.reference or operator.is_backward
+            if isinstance(error, NotImplementedError) or self.device.type == "npu" or is_default:
+                return None
+            raise
+        return list(map(self.comparable, outputs))
+
+    def _names_and_bounds(self, count: int) -> tuple[Sequence[str], Sequence[Any]]:
+        operator = self.operator
+        names = [*operator.output_names(count - len(operator.changes)), *operator.changes]
+        bounds = [operator.bound] * count if callable(operator.bound) else operator.bound
+        for part, given in ("reference", self.references), ("outputs", names), ("bound", bounds):
+            if len(given) != count:
+                raise SetupError(
+                    f"{operator.name} has {count} outputs, with any argument that it changes, but its `{part}` gives "
+                    f"{len(given)}. Every output is compared, so give one for each in {operator.folder / 'spec.py'}."
+                )
+        return names, bounds
+
+    def _comparison(self, attempt: Attempt, index: int, names: Sequence[str]) -> Comparison:
+        got, reference = attempt.results[index], self.references[index]
+        if self.operator.is_backward:  # where the derivative does not exist, frameworks and formulas differ
+            got = torch.where(reference.isfinite(), got, reference.to(got.dtype))
+        peer = self._peers[index] if self._peers and index < len(self._peers) else None
+        everything = (dict(zip(names, tensors, strict=True)) for tensors in (attempt.results, self.references))
+        return Comparison(got, reference, peer, self.named, *everything)
+
+    def _changed_input(self) -> str | None:
+        for name, value, original in zip(self.operator.parameters, self.arguments, self.originals, strict=True):
+            if isinstance(value, Tensor) and name not in self.operator.changes and not same_bits(value, original):
+                return f'the kernel changed its input `{name}`; if that is meant, declare changes=("{name}",)'
+        return None
 
 
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(_bits(a), _bits(b))
+
+
+def _bits(tensor: Tensor) -> Tensor:
     return tensor.view(_SAME_SIZE_INTEGER[tensor.element_size()])
 
 
-def _pattern(byte: int, tensor: torch.Tensor) -> int:
+def _pattern(byte: int, tensor: Tensor) -> int:
     return int.from_bytes(bytes([byte]) * tensor.element_size(), "little", signed=tensor.element_size() > 1)
 
 
-def _comparable(value: Any) -> Any:
-    """An NPU has no fp64, so its results are compared on the host, once the device has finished."""
-    if isinstance(value, torch.Tensor | torch.device):
-        device = value if isinstance(value, torch.device) else value.device
-        if device.type == "npu":
-            from tilebook.ascend import npu
-
-            npu.synchronize(device)
-            return torch.device("cpu") if value is device else value.cpu()  # type: ignore[union-attr]
-    return value
-
-
 def _as_fp64(value: Any) -> Any:
-    return value.double() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
-
-
-def _changed_input(named: dict[str, Any], originals: list[Any]) -> str | None:
-    for (name, value), original in zip(named.items(), originals, strict=True):
-        if isinstance(value, torch.Tensor) and not torch.equal(_bits(value), _bits(original)):
-            return f"the kernel changed its input `{name}`"
-    return None
-
-
-def _peer(operator: Operator, arguments: list[Any], on_npu: bool) -> list[torch.Tensor] | None:
-    try:
-        outputs = as_tuple(operator.eager(**operator.named(tuple(arguments))))
-    except RuntimeError as error:
-        # PyTorch has no kernel for this dtype. torch_npu says so with a plain RuntimeError.
-        if isinstance(error, NotImplementedError) or on_npu:
-            return None
-        raise
-    return [_comparable(output) for output in outputs]
+    return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value

@@ -32,6 +32,7 @@ def run(args: argparse.Namespace) -> int:
     flags = [
         f"--{name}={value}" for name in ("run_mode", "shape", "dtype") if (value := getattr(args, name)) is not None
     ]
+    flags += [f"--set={setting}" for setting in args.set]
     flags += [f"--{name}" for name in ("all", "list") if getattr(args, name)]
     to_stderr = "-" in (args.json, args.junit)
     console = report.console("-" if to_stderr else None)
@@ -53,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _targets(args: argparse.Namespace) -> dict[Path, list[str]]:
-    """Each sample's folder, with the operators asked for: none means all of them."""
+    """Each sample's folder or named file, with the operators asked for: none means all of them."""
     if not args.names:
         found = catalog.all_samples()
         if args.run_mode == "cuda":  # a Triton kernel is optional
@@ -64,5 +65,5 @@ def _targets(args: argparse.Namespace) -> dict[Path, list[str]]:
     asked: dict[Path, list[str | None]] = {}
     for name in args.names:
         for folder, operator in catalog.resolve(name):
-            asked.setdefault(folder, []).append(operator)
+            asked.setdefault(catalog.named_file(name) or folder, []).append(operator)
     return {folder: [] if None in names else list(filter(None, names)) for folder, names in asked.items()}

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tilebook import runtime
+from tilebook.tiling import chip
 
 if TYPE_CHECKING:
     import torch
@@ -23,9 +24,17 @@ def add_target(parser: argparse.ArgumentParser, run_modes: tuple[str, ...] = run
     add_run_mode(parser, run_modes, "where the kernel runs (default: npu on an NPU box, else sim)")
     parser.add_argument("--shape", help="a shape of your own, such as 2048x2048; for ffn, TOKENSxHIDDENxINNER")
     parser.add_argument("--dtype", help="fp32, fp16, bf16, ...")
+    parser.add_argument(
+        "--set", metavar="NAME=VALUE", type=setting, action="append", default=[], help="an argument, such as dim=1"
+    )
+    parser.add_argument("--chip", help=f"on the host, the chip to tile for: {', '.join(chip.CUBE_CORES_OF)}")
     parser.add_argument("--json", metavar="FILE", type=output_file, help="write the rows as JSON; - is stdout")
     parser.add_argument(
-        "--keep-output", "--keep_output", metavar="DIR", help="keep what PyPTO's compiler writes, in DIR"
+        "--keep-output",
+        "--keep_output",
+        metavar="DIR",
+        type=output_folder,
+        help="keep what PyPTO's compiler writes, in DIR",
     )
 
 
@@ -42,6 +51,20 @@ def output_file(text: str) -> str:
     return text
 
 
+def output_folder(text: str) -> str:
+    nearest = next(path for path in (Path(text), *Path(text).absolute().parents) if os.path.lexists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise argparse.ArgumentTypeError(f"{str(nearest)!r} is no writable folder: name one, or one that can be made")
+    return text
+
+
+def setting(text: str) -> str:
+    name, _, value = text.partition("=")
+    if not (name.strip().isidentifier() and value.strip()):
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, such as dim=1, got {text!r}")
+    return text
+
+
 def positive(text: str) -> float:
     try:
         if 0 < float(text) < math.inf:
@@ -55,6 +78,9 @@ def start(args: argparse.Namespace) -> tuple["torch.device", str]:
     """Settle `args.run_mode` and check that it can run here. Returns its device and description."""
     logging.basicConfig(level=logging.WARNING, force=True)  # importing pypto turns on DEBUG for every library
     args.run_mode = args.run_mode or runtime.default_mode()
+    if args.chip:
+        chip.named(args.chip)
+        os.environ[chip.VARIABLE] = args.chip  # the processes that this one starts follow it too
     if args.keep_output:
         os.environ["TILEBOOK_KEEP_OUTPUT"] = os.path.abspath(args.keep_output)
     return runtime.backend_for(args.run_mode).prepare()

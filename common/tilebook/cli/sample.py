@@ -2,13 +2,14 @@
 
 import argparse
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from tilebook import runtime
 from tilebook.cli import options
 from tilebook.contract import catalog
-from tilebook.errors import plainly
+from tilebook.errors import SetupError, plainly
 
 
 def main(kernel_file: str | None, argv: Sequence[str] | None = None) -> int:
@@ -20,7 +21,7 @@ def main(kernel_file: str | None, argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--sample", default=kernel_file, help=argparse.SUPPRESS)
     parser.add_argument("--progress", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_intermixed_args(argv)
-    if kernel_file and kernel_file.endswith("_cuda.py"):
+    if kernel_file and catalog.kind_of(Path(kernel_file).resolve())[0]:
         args.run_mode = args.run_mode or "cuda"
     return plainly(lambda: _run(args))
 
@@ -30,22 +31,29 @@ def _run(args: argparse.Namespace) -> int:
 
     from tilebook import report
     from tilebook.check import runner, selection, table
+    from tilebook.contract.backward import gradients_of
 
     path = Path(args.sample).resolve()
     folder = path if path.is_dir() else path.parent
-    operators = catalog.operators(folder)
+    operators = catalog.operators(folder, catalog.named_file(str(path)))
     console = report.console(args.json)
     if device is None:
         console.print(table.listing(operators, runtime.is_cuda(args.run_mode)))
         return 0
 
     mode = args.run_mode
-    chosen = selection.checks(operators, mode, args.cases, args.all, args.shape, args.dtype)
+    chosen = selection.checks(operators, mode, args.cases, args.all, args.shape, args.dtype, args.set)
+    named, cuda = catalog.named_file(str(path)), runtime.is_cuda(mode)
+    if named and catalog.kind_of(named)[0] != cuda and named != catalog.kernel_file(folder, *catalog.kind_of(named)):
+        raise SetupError(f"{mode} mode would not run {named.name}. Choose a --run_mode that does.")
+    files = (catalog.file_of(each, cuda) for op in operators for each in (op, gradients_of(op)) if each)
     console.print(f"{folder.name} in {mode} mode: {description}")
+    console.print("Checking", " and ".join(dict.fromkeys(os.path.relpath(file) for file in files if file)))
     rows: list[report.Row] = []
     for operator, case, dtype in chosen:
+        compiled = case.compiled or args.all or case.name in args.cases
         with report.activity(f"checking {operator.name} {case.name} ({len(rows) + 1} of {len(chosen)})"):
-            rows.append(runner.check(operator, case, dtype, mode, device, model=not rows))
+            rows.append(runner.check(operator, case, dtype, mode, device, model=not rows, compiled=compiled))
         if args.progress:
             with args.progress.open("a") as progress:
                 print(json.dumps(rows[-1]), file=progress)

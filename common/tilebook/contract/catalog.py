@@ -1,25 +1,20 @@
 """Finds samples on disk and loads their files. A sample is any folder that holds a spec.py."""
 
+import copy
 import difflib
 import functools
-import importlib.util
 import os
-import sys
-import threading
-import zlib
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING
 
-from tilebook.errors import SetupError
+from tilebook.contract.loading import import_file
+from tilebook.errors import NoKernelError, SetupError
 
 if TYPE_CHECKING:
     from tilebook.contract.operator import Operator
 
 PATH_VARIABLE = "TILEBOOK_PATH"
-
-_import_lock = threading.RLock()
 
 
 def shipped_folder() -> Path:
@@ -66,8 +61,9 @@ def resolve(name: str) -> list[tuple[Path, str | None]]:
 
 
 def select(name: str) -> list["Operator"]:
-    """The operators that a NAME or DIR means."""
-    return [op for folder, only in resolve(name) for op in operators(folder) if only in (None, op.name)]
+    """The operators that a NAME or DIR means. If it is a file, they launch from that one."""
+    file = named_file(name)
+    return [op for folder, only in resolve(name) for op in operators(folder, file) if only in (None, op.name)]
 
 
 @functools.cache
@@ -76,10 +72,15 @@ def shipped(sample: str, name: str | None = None) -> "Operator":
     return next(op for op in operators(shipped_folder() / sample) if op.name == (name or sample))
 
 
-def operators(folder: Path) -> list["Operator"]:
+def operators(folder: Path, file: Path | None = None) -> list["Operator"]:
+    """With a `file`, they launch from it in place of the sample's own file of that kind."""
     from tilebook.contract.operator import Operator
 
     folder = folder.resolve()
+    if not (folder / "spec.py").is_file():
+        raise SetupError(
+            f"{folder} has no spec.py, which says what its kernels must compute. `tilebook new` makes one."
+        )
     found = [value for value in vars(import_file(folder / "spec.py")).values() if isinstance(value, Operator)]
     if not found:
         raise SetupError(f"{folder / 'spec.py'} declares no operator. Assign a tilebook.spec.Operator to a name there.")
@@ -87,49 +88,56 @@ def operators(folder: Path) -> list["Operator"]:
         operator.name, operator.folder = operator.name or folder.name, folder
     if len({operator.name for operator in found}) < len(found):
         raise SetupError(f"{folder / 'spec.py'} declares several operators: give each its own `name`.")
+    if file and file != kernel_file(folder, *kind_of(file)):
+        found = list(map(copy.copy, found))
+        for operator in found:
+            operator.file = file
     return found
 
 
-def kernel_file(folder: Path, cuda: bool = False) -> Path | None:
-    """The sample's PyPTO or Triton file. After `cp -r` it still has its old name, and is found all the same."""
-    named = folder / f"{folder.name}{'_cuda' if cuda else ''}.py"
+def named_file(name: str) -> Path | None:
+    """The kernel file that a NAME or DIR is, if it is one."""
+    path = Path(name).expanduser()
+    return path.resolve() if path.is_file() and path.suffix == ".py" and path.name != "spec.py" else None
+
+
+def kind_of(path: Path) -> tuple[bool, bool]:
+    """Whether a sample's file is a Triton one, and whether a backward one, by its name."""
+    words = path.stem.removeprefix(path.parent.name).split("_")[1:]
+    return "cuda" in words, "backward" in words
+
+
+def kernel_file(folder: Path, cuda: bool = False, backward: bool = False) -> Path | None:
+    """The sample's file of that kind. After `cp -r` it still has its old name, and is found all the same."""
+    named = folder / f"{folder.name}{'_backward' * backward}{'_cuda' * cuda}.py"
     if named.is_file():
         return named
-    files = [path for path in sorted(folder.glob("*.py")) if path.stem.endswith("_cuda") == cuda]
-    return next((path for path in files if b"\ndef launch" in path.read_bytes()), None)
+    files = [path for path in sorted(folder.glob("*.py")) if kind_of(path) == (cuda, backward)]
+    launching = [path for path in files if b"\ndef launch" in path.read_bytes()]
+    return min(launching, key=lambda path: len(path.name), default=None)  # softmax.py, not softmax_v2.py
+
+
+def file_of(operator: "Operator", cuda: bool = False) -> Path | None:
+    """The file that the operator's launch comes from."""
+    if operator.file and kind_of(operator.file) == (cuda, operator.is_backward):
+        return operator.file
+    return kernel_file(operator.folder, cuda, operator.is_backward)
 
 
 @functools.cache
 def launcher(operator: "Operator", cuda: bool = False) -> Callable[..., None]:
     """The sample's `launch_<name>`, else its `launch`. It fills the outputs: launch(*outputs, *arguments)."""
-    path = kernel_file(operator.folder, cuda)
+    path = file_of(operator, cuda)
     if path is None:
-        kind, suffix = ("Triton", "_cuda") if cuda else ("PyPTO", "")
-        raise SetupError(
-            f"{operator.name} has no {kind} kernel. Add {operator.folder / operator.folder.name}{suffix}.py."
-        )
+        missing = f"{operator.folder / operator.folder.name}{'_backward' * operator.is_backward}{'_cuda' * cuda}.py"
+        if cuda:
+            raise NoKernelError(
+                f"{operator.name} has no Triton kernel, which a GPU needs. Use NPU or CPU tensors, or add {missing}."
+            )
+        raise NoKernelError(f"{operator.name} has no PyPTO kernel. Add {missing}.")
+    own = f"{operator.entry}_{operator.name.removesuffix('_backward' * operator.is_backward)}"
     module = import_file(path)
-    function = getattr(module, f"launch_{operator.name}", None) or getattr(module, "launch", None)
+    function = getattr(module, own, None) or getattr(module, operator.entry, None)
     if function is None:
-        raise SetupError(f"{path} must define launch_{operator.name}() or launch().")
-    return function
-
-
-def import_file(path: Path) -> ModuleType:
-    """Import a file once, under a name made from its path, so that two samples' spec.py never collide."""
-    path = path.resolve()
-    script = sys.modules["__main__"]
-    if getattr(script, "__file__", None) and Path(str(script.__file__)).resolve() == path:
-        return script
-    name = f"tilebook_sample_{zlib.crc32(os.fsencode(path)):08x}_{path.stem.replace('.', '_')}"
-    with _import_lock:
-        if name not in sys.modules:
-            spec = importlib.util.spec_from_file_location(name, path)
-            assert spec and spec.loader
-            module = sys.modules[name] = importlib.util.module_from_spec(spec)
-            try:
-                spec.loader.exec_module(module)
-            except BaseException:
-                del sys.modules[name]
-                raise
-        return sys.modules[name]
+        raise SetupError(f"{path} must define {own}() or {operator.entry}().")
+    return operator.adapt(function)

@@ -11,6 +11,7 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 
+_MOST_AXES = 64
 _SHORT = {
     torch.float64: "fp64",
     torch.float32: "fp32",
@@ -48,4 +49,6 @@ def parse_shape(text: str) -> tuple[int, ...]:
     sizes = re.split(r"\s*[xX×*,]\s*", inner)
     if not all(re.fullmatch(r"[0-9]+(_[0-9]+)*", size) for size in sizes):
         raise SetupError(f"{text!r} is not a shape. Write sizes joined by x or commas, such as 4096x4096.")
+    if len(sizes) > _MOST_AXES:
+        raise SetupError(f"That shape has {len(sizes)} axes, and PyTorch's operators take {_MOST_AXES}. Merge some.")
     return tuple(int(size) for size in sizes)

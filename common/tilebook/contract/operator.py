@@ -1,30 +1,36 @@
 """An operator's contract: the one declaration that checks, benchmarks, the tuner and torch.ops all read."""
 
+import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+import typing
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
+from tilebook.contract.bounds import Bound
 from tilebook.contract.dtypes import FLOATS
-from tilebook.contract.precision import Comparison
-from tilebook.errors import ArgumentTypeError
+from tilebook.errors import ArgumentTypeError, SetupError
 
 Shape = tuple[int, ...]
 Arguments = tuple[Any, ...]  # every argument of an operator, in order, with the defaults filled in
 Launch = Callable[..., None]  # a sample's launch(*outputs, *arguments)
-Example = Callable[[Shape, torch.dtype], dict[str, Any]]
+Example = Callable[..., dict[str, Any]]  # example(shape, dtype), which may have keyword parameters too
 
 
 class Case:
     """A named input: the operator's `example` at `shape`, with some arguments replaced.
 
-    A list in `replace` becomes a tensor in the case's dtype, and a function is applied to the example's argument.
-    `quick` cases make the default run, in their first dtype. `only` limits a case to "ascend" or "cuda".
+    A list in `replace` becomes a tensor, and a function is applied to the example's argument. A name that the
+    example takes as a keyword is passed to it. `quick` cases make the default run, in their first dtype; in sim, that
+    run leaves those that are not `compiled` to emu. `only` limits a case to "ascend" or "cuda". `cann_us` is the
+    measured time of CANN's own kernel, for `tilebook bench` to show.
     """
+
+    CUSTOM = "custom"  # the name of a case that --shape makes
 
     def __init__(
         self,
@@ -36,16 +42,46 @@ class Case:
         quick: bool = False,
         only: str | None = None,
         example: Example | None = None,
+        compiled: bool = True,
+        check_gradients: bool = True,
+        cann_us: float | None = None,
         **replace: Any,
     ) -> None:
         self.name, self.shape, self.dtypes = name, tuple(shape), tuple(dtypes)
         self.quick, self.only, self.example, self.replace = quick, only, example, replace
+        self.compiled, self.check_gradients, self.cann_us = compiled, check_gradients, cann_us
 
     def __repr__(self) -> str:
         return f"Case({self.name!r}, {self.shape})"
 
     def runs_on(self, cuda: bool) -> bool:
         return self.only in (None, "cuda" if cuda else "ascend")
+
+    def with_settings(self, settings: Mapping[str, Any]) -> "Case":
+        changed = copy.copy(self)
+        if settings:
+            changed.replace, changed.cann_us = {**self.replace, **settings}, None
+        return changed
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Backward:
+    """Says that NAME_backward.py has launch(*gradients, *grad_outputs, *kept, *arguments)."""
+
+    # The arguments that get a gradient. In the launch, one that nobody needs is None.
+    of: Sequence[str]
+    # One bound, or one for each gradient. By default a gradient must pass `cancelling()` or `like_pytorch`.
+    bound: Bound | Sequence[Bound] | None = None
+    # Like `infer`, for tensors that the forward file's launch_keeping(*outputs, *kept, *arguments) fills too.
+    keeps: Callable[..., Any] | None = None
+    # Allocates an argument's gradient.
+    empty: Callable[[torch.Tensor], torch.Tensor] = lambda argument: argument.new_empty(argument.shape)
+    # reference(*grad_outputs, *arguments) gives the right gradients, where autograd of the forward's does not.
+    reference: Callable[..., Any] | None = None
+
+
+def _largest_tensor(**named: Any) -> int:
+    return max((value.numel() for value in named.values() if isinstance(value, torch.Tensor)), default=0)
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -57,21 +93,36 @@ class Operator:
     infer: Callable[..., Any]
     # The right answer. Floating-point tensors arrive as fp64.
     reference: Callable[..., Any]
-    # PyTorch's own way, in the inputs' dtype: the peer for both error and speed.
-    eager: Callable[..., Any]
-    # Says why an output is not close enough to the reference, or returns None.
-    bound: Callable[[Comparison], str | None]
+    # Says why an output is not close enough to the reference, or returns None. Or one such function for each output.
+    bound: Bound | Sequence[Bound]
     # Random arguments, by name, for a shape and dtype.
     example: Example
     cases: Sequence[Case]
-    flops: Callable[..., int]
     benchmarks: Sequence[Case] = ()
-    # backward(*grad_outputs, *outputs, *arguments) gives a tuple with a gradient, or None, for each argument.
-    # Without one, gradients come from differentiating `reference` in fp32.
-    backward: Callable[..., Any] | None = None
+    # PyTorch's own way, in the inputs' dtype: the peer for both error and speed. By default, the reference.
+    eager: Callable[..., Any] = None  # type: ignore[assignment]
+    flops: Callable[..., int] = _largest_tensor
+    # The outputs' names, for tables and for bounds that look at other outputs.
+    outputs: Sequence[str] = ()
+    # The arguments that it writes in place. `reference` and `eager` give their new values after the outputs.
+    changes: Sequence[str] = ()
+    # A Backward for kernels, or a function: backward(*grad_outputs, *outputs, *arguments) gives a tuple with a
+    # gradient, or None, for each argument. Without either, gradients come from differentiating `reference` in fp32.
+    backward: Backward | Callable[..., Any] | None = None
     # A sample with one operator leaves the name out and takes its folder's, so a copy is a new operator at once.
     name: str = ""
     folder: Path = dataclasses.field(default=Path(), init=False)
+    file: Path | None = dataclasses.field(default=None, init=False)  # one that the user named, in place of the usual
+    kept: int = dataclasses.field(default=0, init=False)  # how many outputs are there only for the backward pass
+
+    entry: ClassVar[str] = "launch"  # the function in the sample's file
+    is_backward: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        self.eager = self.eager or self.reference
+        if unknown := set(self.changes) - set(self.parameters):
+            raise SetupError(f"`changes` names {min(unknown)!r}, which is none of {', '.join(self.parameters)}.")
+        self.changed_places = tuple(map(self.parameters.index, self.changes))
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -92,17 +143,38 @@ class Operator:
     def named(self, arguments: Arguments) -> dict[str, Any]:
         return dict(zip(self.parameters, arguments, strict=True))
 
+    def output_names(self, count: int) -> Sequence[str]:
+        return self.outputs or (["out"] if count == 1 else [f"output {index}" for index in range(count)])
+
+    def place(self, outputs: Sequence[torch.Tensor], arguments: Arguments) -> torch.Tensor:
+        """A tensor that the operator writes. Its device is where the call runs."""
+        return outputs[0] if outputs else arguments[self.changed_places[0]]
+
+    def takes(self, name: str) -> bool:
+        """Whether a case may set it."""
+        return name in self.parameters or name in _keywords(self.example)
+
+    def adapt(self, launch: Launch) -> Launch:
+        """The sample's launch function, made to take (*outputs, *arguments)."""
+        return launch
+
     def arguments(self, case: Case, dtype: torch.dtype, device: torch.device | str = "cpu") -> Arguments:
         """The case's arguments on `device`. They are the same on every call, and keep their strides."""
         device = torch.device(device)
         # A GPU draws its own numbers, since its cases run to gigabytes.
-        source = device if device.type == "cuda" else torch.device("cpu")
+        source = device if device.type in ("cuda", "meta") else torch.device("cpu")
         with torch.random.fork_rng([source] if source.type == "cuda" else []), source:
             (torch.cuda.manual_seed if source.type == "cuda" else torch.default_generator.manual_seed)(0)
-            named = (case.example or self.example)(case.shape, dtype)
+            example = case.example or self.example
+            options = {k: v for k, v in case.replace.items() if k in _keywords(example) and not callable(v)}
+            named = example(case.shape, dtype, **options)
             for name, value in case.replace.items():
+                if name in options and (name in named or name not in self.parameters):
+                    continue
                 if isinstance(value, list):
-                    value = torch.tensor(value, dtype=torch.float64).to(dtype)
+                    is_integer = isinstance(old := named.get(name), torch.Tensor) and not old.is_floating_point()
+                    own = named[name].dtype if is_integer else None
+                    value = torch.tensor(value, dtype=own or torch.float64).to(own or dtype)
                 named[name] = value(named[name]) if callable(value) else value
         if "device" in self.parameters:
             named["device"] = device
@@ -114,7 +186,17 @@ class Operator:
 
 
 def as_tuple(outputs: Any) -> tuple[torch.Tensor, ...]:
-    return (outputs,) if isinstance(outputs, torch.Tensor) else tuple(outputs)
+    return (outputs,) if isinstance(outputs, torch.Tensor) else () if outputs is None else tuple(outputs)
+
+
+def output_count(infer: Callable[..., Any]) -> int:
+    """How many tensors it returns, by its annotation."""
+    hint = typing.get_type_hints(infer).get("return")
+    return 0 if hint is type(None) else len(typing.get_args(hint)) if typing.get_origin(hint) is tuple else 1
+
+
+def _keywords(example: Example) -> list[str]:
+    return list(inspect.signature(example).parameters)[2:]
 
 
 def _moved(value: Any, device: torch.device) -> Any:

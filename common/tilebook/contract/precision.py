@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 FLUSH_BELOW = 1e-30
-FP32_RELATIVE = 2e-5
 
 
 def ulp(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -27,6 +26,9 @@ class Comparison:
     reference: torch.Tensor  # fp64, or exact integers
     peer: torch.Tensor | None  # PyTorch's own result in the output's dtype, where it has one
     arguments: dict[str, Any]
+    # Every output of the kernel and of the reference, by name.
+    outputs: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
+    references: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -39,7 +41,7 @@ class Comparison:
 
     def error(self, values: torch.Tensor, against: torch.Tensor) -> torch.Tensor:
         """Absolute errors. Zero where the reference is not finite, which `special_values` judges."""
-        if not self.dtype.is_floating_point:  # fp64 cannot tell large integers apart
+        if not (self.dtype.is_floating_point or self.reference.is_floating_point()):  # fp64 would blur large ones
             return (values.long() - self.reference.long()).double().abs()
         return (values.double() - against).abs().masked_fill(~self.rounded.isfinite(), 0.0)
 
@@ -87,43 +89,3 @@ class Comparison:
 
 def _shown(element: torch.Tensor) -> str:
     return f"{float(element):.9g}" if element.is_floating_point() else str(int(element))
-
-
-def last_place(c: Comparison) -> str | None:
-    """1 ULP of the rounded reference in 16 bits, and 2e-5 relative in fp32."""
-    one_ulp = ulp(c.rounded, c.dtype)
-    if c.dtype == torch.float32:
-        # Only among subnormals is one ULP the larger of the two.
-        return c.within(torch.maximum(FP32_RELATIVE * c.rounded.abs(), one_ulp), "2e-5 relative")
-    return c.within(one_ulp, "1 ULP")
-
-
-def exact(c: Comparison) -> str | None:
-    """The rounded reference itself, down to the sign of a zero."""
-    got = c.got.double()
-    same_zero = (c.rounded != 0) | (got.signbit() == c.rounded.signbit())
-    return c.within(0.0, "the exact value") or c.everywhere(same_zero, "a zero has the wrong sign")
-
-
-def like_pytorch(c: Comparison) -> str | None:
-    """For long sums, whose order is free: RMS error within 1.5 times PyTorch's own, and the largest within 5 times."""
-    if c.got.numel() == 0:
-        return None
-    # Where PyTorch overflows or has no result, it counts as one ULP off, so that it excuses nothing.
-    theirs = ulp(c.rounded, c.dtype)
-    if c.peer is not None:
-        theirs = torch.where(c.peer.isfinite(), c.error(c.peer, c.reference), theirs)
-    ours = c.error(c.got, c.reference)
-    size = c.rounded.abs().nan_to_num(0.0, 0.0)
-    floor = 4 * torch.finfo(c.dtype).eps if c.dtype == torch.float32 else 0.0
-
-    largest = max(5 * float(theirs.max()), floor * float(size.max()))
-    rms_limit = max(1.5 * _rms(theirs), floor * _rms(size))
-    problem = c.everywhere(ours <= largest, f"beyond 5x PyTorch's largest error ({largest:.3g})", ours)
-    if problem or _rms(ours) <= rms_limit:
-        return problem
-    return c.everywhere(ours <= rms_limit, f"RMS error {_rms(ours):.3g} is over 1.5x PyTorch's ({rms_limit:.3g})", ours)
-
-
-def _rms(values: torch.Tensor) -> float:
-    return float(values.square().mean().sqrt())

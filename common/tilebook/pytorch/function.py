@@ -38,14 +38,22 @@ def needs_dispatcher(arguments: Iterable[Any]) -> bool:
 
 def make_function(operator: Operator, name: str, kernel_map: Mapping[str, Launch] | None = None) -> Callable[..., Any]:
     """Register torch.ops.tilebook.<name> and return a function for it, with the signature of the spec's `infer`."""
-    op = library.register(operator, name, kernel_map)
+    plain_op, autograd = library.register(operator, name, kernel_map)
     bind = binder(operator, keyword_only=True)
     is_factory = library.is_factory(operator)
     device_at = operator.parameters.index("device") if is_factory and "device" in operator.parameters else None
 
+    def op(*arguments: Any) -> Any:
+        if autograd.keeping_op is None or kernel_map or not autograd.wants_keeping(arguments):
+            return plain_op(*arguments)
+        results = autograd.keeping_op(*arguments)
+        return results[0] if autograd.count == 1 else results[: autograd.count]
+
     def dispatch(arguments: Arguments) -> Any:
         if device_at is not None:
             arguments = _with_device(arguments, device_at)
+        if operator.changes and torch.is_grad_enabled():
+            _refuse_gradients(operator, arguments)
         if is_dynamo_compiling():
             return op(*arguments)
         if in_forward_mode() and not is_factory:
@@ -69,7 +77,7 @@ def make_function(operator: Operator, name: str, kernel_map: Mapping[str, Launch
     function.__code__ = function.__code__.replace(co_name=name)
     function.__name__, function.__qualname__, function.__module__ = name, name, "tilebook.ops"
     function.__doc__ = operator.infer.__doc__ or inspect.getdoc(inspect.getmodule(operator.infer))
-    vars(function).update(__signature__=operator.signature, operator=operator, op=op)
+    vars(function).update(__signature__=operator.signature, operator=operator, op=plain_op)
     return function
 
 
@@ -88,3 +96,11 @@ def _refuse_tangents(operator: Operator, arguments: Arguments) -> None:
     for name, value in operator.named(arguments).items():
         if isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None:
             raise UnsupportedError(f"{name}: {operator.name} has no forward-mode gradient. Use reverse mode.")
+
+
+def _refuse_gradients(operator: Operator, arguments: Arguments) -> None:
+    for name, value in zip(operator.parameters, arguments, strict=True):
+        if isinstance(value, Tensor) and value.requires_grad:
+            raise UnsupportedError(
+                f"{name}: {operator.name} writes in place and has no gradient. Use torch.no_grad(), or detach it."
+            )

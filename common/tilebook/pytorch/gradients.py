@@ -1,36 +1,108 @@
-"""An operator's gradients: its spec's `backward`, or else autograd through the spec's reference formula."""
+"""An operator's gradients: its backward kernels, its spec's formula, or else autograd through its reference."""
 
-from collections.abc import Sequence
+import functools
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilebook.contract.operator import Arguments, Operator, as_tuple
+from tilebook.contract import catalog
+from tilebook.contract.backward import differentiate, gradients_of
+from tilebook.contract.operator import Arguments, Backward, Operator, as_tuple, output_count
 from tilebook.environment.torch_private import without_autocast
 from tilebook.errors import UnsupportedError
 
 
-def save(operator: Operator, ctx: Any, inputs: Arguments, output: Any) -> None:
-    # The reference is run again, so it needs no outputs, and the caller stays free to change them in place.
-    values = (*as_tuple(output), *inputs) if operator.backward else inputs
-    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in values))
-    ctx.others = [None if isinstance(value, Tensor) else value for value in values]
+class SlowGradientWarning(UserWarning):
+    """An operator has no backward kernel, so its gradients come from its reference."""
 
 
-def backward(operator: Operator, ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-    saved = [other if tensor is None else tensor for tensor, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
-    # The dispatcher drops trailing arguments that have their default value, and wants no gradients for them.
-    needed = ctx.needs_input_grad
-    with without_autocast():
-        if operator.backward:
-            return tuple(operator.backward(*grads, *saved))[: len(needed)]
-        found = _through_reference(operator, saved, grads, [index for index, need in enumerate(needed) if need])
-    return tuple(found.get(index) for index in range(len(needed)))
+class Autograd:
+    """What torch.library calls for one operator. `backward_op` and `keeping_op` run its backward's launches."""
+
+    backward_op: Callable[..., Any]
+    keeping_op: Callable[..., Any] | None = None
+
+    def __init__(self, operator: Operator) -> None:
+        self.operator, self.count = operator, output_count(operator.infer)
+        self.gradients = gradients_of(operator) if isinstance(operator.backward, Backward) else None
+        # The device types that have backward kernels.
+        self.devices = tuple(
+            device
+            for cuda, devices in ((False, ("cpu", "npu", "meta")), (True, ("cuda",)))
+            if self.gradients and catalog.kernel_file(operator.folder, cuda, backward=True)
+            for device in devices
+        )
+
+    def wants_keeping(self, arguments: Arguments) -> bool:
+        if self.keeping_op is None or not torch.is_grad_enabled():
+            return False
+        return any(isinstance(v, Tensor) and v.requires_grad and v.device.type in self.devices for v in arguments)
+
+    def save(self, ctx: Any, inputs: Arguments, output: Any) -> None:
+        outputs, kept = as_tuple(output)[: self.count], as_tuple(output)[self.count :]
+        if kept:
+            ctx.mark_non_differentiable(*kept)
+            ctx.set_materialize_grads(False)  # or each would cost a tensor of zeros
+            ctx.layouts = [(out.shape, out.dtype, out.device) for out in outputs]
+        # Only a formula gets the floating-point outputs. Otherwise the caller stays free to change them in place.
+        is_formula = callable(self.operator.backward)
+        values = (*(out if is_formula or not out.is_floating_point() else None for out in outputs), *inputs, *kept)
+        ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in values))
+        ctx.others = [None if isinstance(value, Tensor) else value for value in values]
+
+    def backward(self, ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        operator, count = self.operator, self.count
+        saved = [other if one is None else one for one, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
+        end = count + len(operator.parameters)
+        outputs, arguments, kept = saved[:count], tuple(saved[count:end]), saved[end:]
+        if kept:
+            grads = tuple(
+                torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad
+                for grad, (shape, dtype, device) in zip(grads, ctx.layouts, strict=False)
+            )
+        # The dispatcher drops trailing arguments that have their default value, and wants no gradients for them.
+        asked = ctx.needs_input_grad
+        with without_autocast():
+            if callable(operator.backward):
+                return tuple(operator.backward(*grads, *outputs, *arguments))[: len(asked)]
+            has_kernels = grads[0].device.type in self.devices
+            if has_kernels and not torch.is_grad_enabled():  # a kernel's result cannot be differentiated again
+                found = self._by_kernels(arguments, grads, kept, asked)
+            else:
+                found = {}
+                if not has_kernels:
+                    _warn_once(operator, grads[0].device.type)
+            if rest := [place for place, need in enumerate(asked) if need and place not in found]:
+                found |= _through_reference(operator, arguments, outputs, grads, rest)
+        return tuple(found.get(place) for place in range(len(asked)))
+
+    def _by_kernels(
+        self, arguments: Arguments, grads: Sequence[Tensor], kept: Sequence[Tensor], asked: Sequence[bool]
+    ) -> dict[int, Tensor]:
+        assert self.gradients
+        if self.keeping_op and not kept:  # the forward op was called directly
+            kept = self.keeping_op(*arguments)[self.count :]
+        needed = self.gradients.needed(arguments, asked)
+        results = as_tuple(self.backward_op(needed, *grads, *kept, *arguments)) if needed else ()
+        places = map(self.operator.parameters.index, self.gradients.of)
+        return {place: results[bit] for bit, place in enumerate(places) if needed >> bit & 1}
+
+
+@functools.cache
+def _warn_once(operator: Operator, device_type: str) -> None:
+    warnings.warn(
+        f"{operator.name} has no backward kernel for {device_type} tensors. Its gradients come from running its "
+        "PyTorch reference again in fp32, which is right but slow.",
+        SlowGradientWarning,
+        stacklevel=2,
+    )
 
 
 def _through_reference(
-    operator: Operator, arguments: Sequence[Any], grads: Sequence[Tensor], wanted: Sequence[int]
+    operator: Operator, arguments: Arguments, ours: Sequence[Any], grads: Sequence[Tensor], wanted: Sequence[int]
 ) -> dict[int, Tensor]:
     """The gradients of the arguments at the `wanted` places, computed in fp32 and rounded once."""
     higher_order = torch.is_grad_enabled()
@@ -41,22 +113,31 @@ def _through_reference(
             keep_history = higher_order and wide[index].requires_grad
             wide[index] = wide[index].view_as(wide[index]) if keep_history else wide[index].detach().requires_grad_()
         outputs = as_tuple(operator.reference(**operator.named(tuple(wide))))
-    pairs = [(output, grad) for output, grad in zip(outputs, grads, strict=True) if output.requires_grad]
-    if not pairs:
+    found = differentiate(outputs, grads, [wide[index] for index in wanted], higher_order)
+    if found is None:
         raise UnsupportedError(
             f"{operator.name} has no gradient, as autograd cannot follow its reference. "
             f"Give the Operator in {operator.folder / 'spec.py'} a `backward`."
         )
-    found = torch.autograd.grad(
-        [output for output, _ in pairs],
-        [wide[index] for index in wanted],
-        [grad.to(output.dtype) for output, grad in pairs],
-        create_graph=higher_order,
-        allow_unused=True,
-    )
-    return {
-        index: grad.to(arguments[index].dtype) for index, grad in zip(wanted, found, strict=True) if grad is not None
-    }
+    for mine, theirs in zip(ours, outputs, strict=True):
+        if mine is not None and not theirs.is_floating_point():
+            one = _one_if_equal(mine, theirs, operator.name)
+            found = [grad * one for grad in found]
+    return {index: grad.to(arguments[index].dtype) for index, grad in zip(wanted, found, strict=True)}
+
+
+@torch.library.custom_op("tilebook::_one_if_equal", mutates_args=())
+def _one_if_equal(ours: Tensor, theirs: Tensor, name: str) -> Tensor:
+    """An op whose result is used, so that torch.compile neither has to trace the comparison nor drops it."""
+    if not torch.equal(ours.long(), theirs.long()):
+        raise UnsupportedError(
+            f"{name}: its reference picks other indices than its kernel did, as happens among ties, so the reference's "
+            "gradient would be wrong. Give its Operator a `backward` that follows the kernel's outputs."
+        )
+    return ours.new_ones((), dtype=torch.float32)
+
+
+_one_if_equal.register_fake(lambda ours, theirs, name: ours.new_empty((), dtype=torch.float32))
 
 
 def _in_fp32(value: Any) -> Any:

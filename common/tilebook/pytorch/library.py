@@ -1,15 +1,15 @@
 """Registers an operator as torch.ops.tilebook.<name>, with its fake implementation and its gradients."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from tilebook.contract.operator import Launch, Operator
+from tilebook.contract.operator import Launch, Operator, as_tuple
 from tilebook.environment.torch_private import without_autocast
-from tilebook.pytorch import gradients, schema
+from tilebook.pytorch import schema
 from tilebook.pytorch.binding import binder
+from tilebook.pytorch.gradients import Autograd
 from tilebook.runtime import call
 
 NAMESPACE = "tilebook"
@@ -17,8 +17,22 @@ NAMESPACE = "tilebook"
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 
 
-def register(operator: Operator, name: str, kernel_map: Mapping[str, Launch] | None = None) -> Callable[..., Any]:
-    """Define the op and return it. `kernel_map` replaces the sample's kernel on the device types that it names."""
+def register(
+    operator: Operator, name: str, kernel_map: Mapping[str, Launch] | None = None
+) -> tuple[Callable[..., Any], Autograd]:
+    """Define the op and those of its backward. `kernel_map` replaces the sample's kernel on the devices it names."""
+    schema.schemas(operator)  # refuses a signature before anything is defined
+    autograd = Autograd(operator)
+    if autograd.gradients:  # no sample's op can have these names, as theirs never hold two underscores in a row
+        autograd.backward_op = _define(autograd.gradients, f"{name}__backward")
+        if autograd.gradients.keeping:
+            autograd.keeping_op = _define(autograd.gradients.keeping, f"{name}__keeping", autograd)
+    return _define(operator, name, autograd, kernel_map), autograd
+
+
+def _define(
+    operator: Operator, name: str, autograd: Autograd | None = None, kernel_map: Mapping[str, Launch] | None = None
+) -> Callable[..., Any]:
     bind = binder(operator)  # the dispatcher leaves out arguments that have their default value
 
     def run(*args: Any) -> Any:
@@ -26,7 +40,8 @@ def register(operator: Operator, name: str, kernel_map: Mapping[str, Launch] | N
             return call.call(operator, bind(args, {}), kernel_map=kernel_map)
 
     def infer(*args: Any) -> Any:
-        return operator.infer(**operator.named(bind(args, {})))
+        outputs = as_tuple(operator.infer(**operator.named(bind(args, {}))))
+        return outputs[0] if len(outputs) == 1 else outputs or None
 
     schemas = schema.schemas(operator)
     for choice, text in schemas.items():
@@ -35,11 +50,10 @@ def register(operator: Operator, name: str, kernel_map: Mapping[str, Launch] | N
         _library.define(overload + text, tags=(torch.Tag.pt2_compliant_tag,))
         _library.impl(overload, run, "CompositeExplicitAutograd")
         torch.library.register_fake(qualified, infer, lib=_library)
-        if is_factory(operator):
+        if autograd is None or operator.changes or is_factory(operator):
             _library.impl(overload, torch.library.fallthrough_kernel, "Autograd")
         else:
-            backward, save = (functools.partial(step, operator) for step in (gradients.backward, gradients.save))
-            torch.library.register_autograd(qualified, backward, setup_context=save, lib=_library)
+            torch.library.register_autograd(qualified, autograd.backward, setup_context=autograd.save, lib=_library)
     packet = getattr(getattr(torch.ops, NAMESPACE), name)
     return packet if len(schemas) > 1 else packet.default
 

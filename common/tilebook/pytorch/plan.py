@@ -103,9 +103,11 @@ class Plan:
         except (KeyError, AttributeError, RuntimeError):  # new, or no dense tensor
             layouts = None
         outputs = [layout.allocate() for layout in layouts] if layouts else self._first_outputs(tensors, arguments)
-        kernel = self._kernel_map.get(outputs[0].device.type) if self._kernel_map else None
+        kernel = (
+            self._kernel_map.get(self._operator.place(outputs, arguments).device.type) if self._kernel_map else None
+        )
         call.launch(self._operator, outputs, arguments, None, kernel)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
     def _first_outputs(self, tensors: Sequence[Tensor], arguments: Arguments) -> Sequence[Tensor]:
         self._verify(tensors)

@@ -1,5 +1,6 @@
 """Reads torch.library schemas from the annotated signature of a spec's `infer`."""
 
+import functools
 import inspect
 import itertools
 import types
@@ -46,9 +47,10 @@ def parameter_types(operator: Operator) -> dict[str, tuple[str, ...]]:
 def schemas(operator: Operator) -> dict[tuple[str, ...], str]:
     """The schema, less its name, for each choice of parameter types. The first has numbers wherever it may."""
     parameters = operator.signature.parameters.values()
+    declare = functools.partial(_declaration, operator.changes)
     returns = ", ".join(["Tensor"] * _output_count(operator))
     return {
-        choice: f"({', '.join(map(_declaration, choice, parameters))}) -> ({returns})"
+        choice: f"({', '.join(map(declare, choice, parameters))}) -> ({returns})"
         for choice in itertools.product(*parameter_types(operator).values())
     }
 
@@ -70,7 +72,9 @@ def _schema_types(hint: Any, none_by_default: bool) -> tuple[str, ...]:
     return ()
 
 
-def _declaration(schema_type: str, parameter: inspect.Parameter) -> str:
+def _declaration(changes: Sequence[str], schema_type: str, parameter: inspect.Parameter) -> str:
+    if parameter.name in changes:
+        return f"Tensor(a{changes.index(parameter.name)}!) {parameter.name}"
     default = parameter.default
     if default is parameter.empty or schema_type == "Tensor":
         return f"{schema_type} {parameter.name}"
@@ -85,6 +89,8 @@ def _declaration(schema_type: str, parameter: inspect.Parameter) -> str:
 
 def _output_count(operator: Operator) -> int:
     hint = typing.get_type_hints(operator.infer).get("return")
+    if hint is types.NoneType and operator.changes:
+        return 0
     outputs = typing.get_args(hint) if typing.get_origin(hint) is tuple else (hint,)
     if set(outputs) != {torch.Tensor}:
         raise SetupError(

@@ -67,7 +67,7 @@ def allocate(operator: Operator, arguments: Arguments) -> Sequence[Tensor]:
         accepted = _layouts.get(key)
     except (TypeError, RuntimeError):  # a list or a sparse tensor, say: the spec accepts it or says why not
         key = None
-    if key is not None and accepted and (layouts := accepted.get(floats)):
+    if key is not None and accepted and (layouts := accepted.get(floats)) is not None:
         return [layouts[0].allocate()] if len(layouts) == 1 else [layout.allocate() for layout in layouts]
     outputs = as_tuple(operator.infer(**operator.named(arguments)))
     if key is not None:
@@ -93,7 +93,7 @@ def launch(
     kernel: Launch | None = None,
 ) -> None:
     """Fill `outputs` on the current stream. `mode` follows the device unless given; `kernel` replaces the sample's."""
-    first = outputs[0]
+    first = outputs[0] if outputs else operator.place(outputs, arguments)
     backend = backend_for(mode) if mode else backend_of(first.device)
     if backend is None:
         if first.is_meta:
@@ -101,6 +101,10 @@ def launch(
         raise UnsupportedError(f"{operator.name} has no kernel for {first.device}. Use an NPU, CUDA or CPU tensor.")
     kernel = kernel or catalog.launcher(operator, backend.cuda)
     has_work = first.numel() or any(output.numel() for output in outputs)
+    if operator.changes:
+        changed = [arguments[place] for place in operator.changed_places]
+        has_work = has_work or any(tensor.numel() for tensor in changed)
+        torch.autograd.graph.increment_version(changed)  # so that autograd notices a write to a tensor that it saved
     if record.trackers or profiling():
         with record.recording(operator.name, first.device, outputs):
             if has_work:
@@ -112,10 +116,11 @@ def launch(
 def call(
     operator: Operator, arguments: Arguments, mode: str | None = None, kernel_map: Mapping[str, Launch] | None = None
 ) -> Any:
-    """Run an operator on `arguments` (see Operator.bind) and return its output, or a tuple of several.
+    """Run an operator on `arguments` (see Operator.bind) and return its output, a tuple of several, or None.
 
     `kernel_map` replaces the sample's kernel on the device types that it names.
     """
     outputs = allocate(operator, arguments)
-    launch(operator, outputs, arguments, mode, kernel_map.get(outputs[0].device.type) if kernel_map else None)
-    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+    kernel = kernel_map.get(operator.place(outputs, arguments).device.type) if kernel_map else None
+    launch(operator, outputs, arguments, mode, kernel)
+    return outputs[0] if len(outputs) == 1 else tuple(outputs) or None

@@ -1,0 +1,106 @@
+"""The ready-made bounds. Each says why an output is not close enough to the reference, or returns None."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tilebook.contract.precision import Comparison, ulp
+
+Bound = Callable[[Comparison], str | None]
+
+FP32_RELATIVE = 2e-5
+_ENOUGH_FOR_STATISTICS = 64  # elements
+
+
+def last_place(c: Comparison) -> str | None:
+    """1 ULP of the rounded reference in 16 bits, and 2e-5 relative in fp32."""
+    one_ulp = ulp(c.rounded, c.dtype)
+    if c.dtype == torch.float32:
+        # Only among subnormals is one ULP the larger of the two.
+        return c.within(torch.maximum(FP32_RELATIVE * c.rounded.abs(), one_ulp), "2e-5 relative")
+    return c.within(one_ulp, "1 ULP")
+
+
+def exact(c: Comparison) -> str | None:
+    """The rounded reference itself, down to the sign of a zero."""
+    got = c.got.double()
+    same_zero = (c.rounded != 0) | (got.signbit() == c.rounded.signbit())
+    return c.within(0.0, "the exact value") or c.everywhere(same_zero, "a zero has the wrong sign")
+
+
+def cancelling(size: Callable[[Comparison], Tensor] | None = None) -> Bound:
+    """For sums whose terms cancel: 1 ULP, plus 2e-5 of `size(c)`, which adds up the magnitudes of each one's terms.
+
+    With no `size`, the largest result along the last axis stands in for it.
+    """
+
+    def bound(c: Comparison) -> str | None:
+        if c.got.numel() == 0:
+            return None
+        terms = (size(c) if size else c.reference).double().abs().nan_to_num(0.0, 0.0)
+        terms = terms if size else terms.amax(-1, keepdim=True)
+        return c.within(ulp(c.rounded, c.dtype) + FP32_RELATIVE * terms, "1 ULP plus 2e-5 of its terms")
+
+    return bound
+
+
+def like_pytorch(c: Comparison) -> str | None:
+    """For long sums, whose order is free: RMS error within 1.5 times PyTorch's own, and the largest within 5 times."""
+    if c.got.numel() == 0:
+        return None
+    # Where PyTorch overflows or has no result, it counts as one ULP off, so that it excuses nothing.
+    theirs = ulp(c.rounded, c.dtype)
+    if c.peer is not None:
+        theirs = torch.where(c.peer.isfinite(), c.error(c.peer, c.reference), theirs)
+    ours = c.error(c.got, c.reference)
+    size = c.rounded.abs().nan_to_num(0.0, 0.0)
+    floor = 4 * torch.finfo(c.dtype).eps if c.dtype == torch.float32 else 0.0
+    if c.got.numel() < _ENOUGH_FOR_STATISTICS:  # PyTorch may hit a few values exactly, by luck
+        floor = max(floor, torch.finfo(c.dtype).eps)
+
+    largest = max(5 * float(theirs.max()), floor * float(size.max()))
+    rms_limit = max(1.5 * _rms(theirs), floor * _rms(size))
+    problem = c.everywhere(ours <= largest, f"beyond 5x PyTorch's largest error ({largest:.3g})", ours)
+    if problem or _rms(ours) <= rms_limit:
+        return problem
+    return c.everywhere(ours <= rms_limit, f"RMS error {_rms(ours):.3g} is over 1.5x PyTorch's ({rms_limit:.3g})", ours)
+
+
+def nearest_integer(c: Comparison) -> str | None:
+    """For integers made by rounding. The reference gives the unrounded value, which is saturated to the dtype.
+
+    Within fp32's noise of a tie either neighbour passes, but an exact tie goes to even. NaN has no right integer.
+    """
+    limits, got = torch.iinfo(c.dtype), c.got.double()
+    wanted = c.reference.double().clamp(limits.min, limits.max)
+    off = (got - wanted).abs()
+    is_near_tie = (off > 0.5) & (off <= 0.5 + FP32_RELATIVE * wanted.abs())
+    return c.everywhere((got == wanted.round()) | is_near_tie | wanted.isnan(), "not the nearest integer", off)
+
+
+def any_order_among_ties(scores: Callable[[Comparison], Tensor]) -> Bound:
+    """For indices into the last axis of `scores(c)`: each is used once, and picks the reference's score."""
+
+    def bound(c: Comparison) -> str | None:
+        table = scores(c)
+        if problem := c.everywhere((c.got >= 0) & (c.got < table.shape[-1]), "an index out of range"):
+            return problem
+        got, wanted = (index.long().reshape(*table.shape[:-1], -1) for index in (c.got, c.reference))
+        ours, theirs = table.gather(-1, got), table.gather(-1, wanted)
+        agree = (ours == theirs) | (ours.isnan() & theirs.isnan())
+        uses = torch.zeros_like(table, dtype=torch.long).scatter_add(-1, got, torch.ones_like(got)).gather(-1, got)
+        return c.everywhere(agree.view(c.got.shape), "an index of another score") or c.everywhere(
+            (uses == 1).view(c.got.shape), "a repeated index"
+        )
+
+    return lambda c: bound(c) if c.got.numel() else None
+
+
+def like_a_gradient(c: Comparison) -> str | None:
+    """Right but for cancellation, or else as good as PyTorch's own gradient."""
+    return cancelling()(c) and like_pytorch(c)
+
+
+def _rms(values: Tensor) -> float:
+    return float(values.square().mean().sqrt())
