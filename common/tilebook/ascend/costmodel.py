@@ -1,18 +1,27 @@
-"""Modelled time: runs PyPTO's cost model on an operator's kernels and reads its report."""
+"""Modelled time: runs PyPTO's cost model on an operator's kernels, and reads its report and its trace."""
 
+import collections
 import dataclasses
 import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from tilebook.ascend import diagnosis
+from tilebook.ascend import devicecode, diagnosis, transfers
 from tilebook.ascend.compiler import Compiled, KernelCall, compiled
 from tilebook.errors import KernelError
 from tilebook.tiling import chip
 
 # The report's name for each pipe, and ours. MTE_IN loads from memory, MTE_OUT stores, MTE1 feeds the cube from L1.
 PIPES = {"MTE_IN": "load", "Vector": "vector", "MTE1": "l1", "Cube": "cube", "MTE_OUT": "store"}
+
+
+@dataclasses.dataclass
+class Launch:
+    work_cycles: int  # to the end of its last pipe span; the report's total waits for the scheduler's next poll
+    moved: collections.Counter[transfers.Transfer]
+    spills: int
+    buffer_bytes: int
 
 
 @dataclasses.dataclass
@@ -24,6 +33,7 @@ class Modelled:
     busy: dict[str, float] = dataclasses.field(default_factory=dict)  # each pipe's cycles, averaged over used cores
     spans: list[tuple[str, str, int, int]] = dataclasses.field(default_factory=list)  # core, pipe, start, end
     trace: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # Perfetto events
+    launches: list[Launch] = dataclasses.field(default_factory=list)
 
     @property
     def microseconds(self) -> float:
@@ -31,8 +41,8 @@ class Modelled:
 
     @property
     def usage(self) -> dict[str, float]:
-        """Each pipe's share of the time. Given a timeline with cube cores in it, loads and stores are theirs alone:
-        the report averages them with those of the vector cores, which mostly wait."""
+        """Each pipe's share of the time. Where cube cores work, loads and stores are theirs alone: the
+        report averages them with those of the vector cores, which mostly wait."""
         busy = dict(self.busy)
         if cubes := {core for core, *_ in self.spans if core.startswith("cube")}:
             for pipe in "load", "store":
@@ -42,12 +52,18 @@ class Modelled:
 
 
 def model(calls: Sequence[KernelCall], *, timeline: bool = False, memory: int | None = None) -> Modelled:
+    """On the cores of `chip.current()`. `timeline` keeps the whole trace, which can be large."""
     total = Modelled()
     for call in calls:
         with compiled(call, memory, model=True) as result:
             report = _read(call, result, "stat.report.txt")
-            if timeline:
-                _add_timeline(total, call, result)
+            events = json.loads(_read(call, result, "pefetto.trace.json"))["traceEvents"]  # PyPTO's spelling
+            code, moved = devicecode.read(result.folder), transfers.read(result.folder)
+        spans = _spans(events, total.cycles)
+        work_cycles = max((end - total.cycles for *_, end in spans), default=0)
+        total.launches.append(Launch(work_cycles, moved, code.spills, code.buffer_bytes))
+        total.spans += spans
+        total.trace += events if timeline else []
         total.cycles += int(_figure(report, "Total Cycles"))
         total.tasks += int(_figure(report, "Total Submit Tasks"))
         for theirs, ours in PIPES.items():
@@ -69,16 +85,16 @@ def _figure(report: str, label: str) -> float:
     return float(found[1])
 
 
-def _add_timeline(total: Modelled, call: KernelCall, result: Compiled) -> None:
-    """From the trace, where each core is a process and each pipe a thread. Swimlane files stop at 500,000 cycles."""
-    events = json.loads(_read(call, result, "pefetto.trace.json"))["traceEvents"]  # PyPTO's spelling
+def _spans(events: list[dict[str, Any]], start: int) -> list[tuple[str, str, int, int]]:
+    """Moves the events to `start`, and picks out the pipes' work. Each core is a process, and each pipe a thread."""
     pipes = {theirs.upper(): ours for theirs, ours in PIPES.items()} | {"VECTOR_ALU": "vector"}
     names = {(e["pid"], e.get("tid")): e["args"]["name"] for e in events if e["ph"] == "M" and "name" in e["args"]}
+    spans = []
     for event in events:
         if "ts" in event:
-            event["ts"] += total.cycles
+            event["ts"] += start
         pipe = pipes.get(names.get((event.get("pid"), event.get("tid")), ""))
         if pipe and event["ph"] == "X" and event["name"] != "Pipe Init":
             core = names[event["pid"], None].replace("AIC_", "cube ").replace("AIV_", "vector ")
-            total.spans.append((core, pipe, event["ts"], event["ts"] + event["dur"]))
-    total.trace += events
+            spans.append((core, pipe, event["ts"], event["ts"] + event["dur"]))
+    return spans

@@ -2,8 +2,10 @@
 
 import contextlib
 import contextvars
+import ctypes
 import functools
 import inspect
+import json
 import logging
 import os
 import threading
@@ -13,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from tilebook.errors import SetupError
+from tilebook.tiling import chip
 
 # Importing pypto turns on DEBUG logging for the whole process, unless the root logger has a handler already.
 logging.root.addHandler(_placeholder := logging.NullHandler())
@@ -117,6 +120,8 @@ def compile_on_host(
     goldens = [tensor.clone() for tensor in tensors] if interpret else None
     kernel._setup_verify_data = lambda _: goldens and pypto.set_verify_golden_data(tensors, goldens)
     run_model = kernel._run_with_cpu
+    if model:
+        _model_cores(chip.current().cube_cores)
 
     def after_compiling(*launch: Any) -> None:
         del os.environ["ASCEND_HOME_PATH"]  # or the cost model would look for CANN's simulator too
@@ -129,6 +134,20 @@ def compile_on_host(
     Path("cann/include/pto").mkdir(parents=True)
     os.environ["ASCEND_HOME_PATH"] = os.environ["PTO_TILE_LIB_CODE_PATH"] = "cann"
     _vendor_call(kernel, *args, **kwargs)
+
+
+def _model_cores(cube_cores: int) -> None:
+    """The cost model takes its cores from a file that PyPTO read on import. Have it read an edited copy."""
+    settings = json.loads((library_folder() / "configs/tile_fwk_config.json").read_text())
+    simulation = settings["global"]["simulation"]
+    simulation["args"].append(f"Model.aicpuMachineNumber={cube_cores // 4}")  # each runs 4 cube and 8 vector cores
+    simulation["draw_function_graph"] = False
+    Path("settings.json").write_text(json.dumps(settings))
+    os.environ["TILEFWK_CONFIG_PATH"] = os.path.abspath("settings.json")
+    interface = ctypes.CDLL(str(library_folder() / "libtile_fwk_interface.so"))
+    instance = interface["_ZN3npu8tile_fwk13ConfigManager8InstanceEv"]
+    instance.restype = ctypes.c_void_p
+    interface["_ZN3npu8tile_fwk13ConfigManager10InitializeEv"](ctypes.c_void_p(instance()))
 
 
 def is_nested_function(value: Any) -> bool:

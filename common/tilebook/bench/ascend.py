@@ -1,56 +1,86 @@
-"""Benchmarks of the PyPTO kernels in the cost model."""
+"""Benchmarks of the PyPTO kernels: estimated on the host, or measured on an NPU."""
 
 import dataclasses
 
-from tilebook.ascend import costmodel
-from tilebook.ascend.worker import Worker
-from tilebook.bench.measurement import Measurement
-from tilebook.contract.operator import Arguments, Operator
+from tilebook.ascend import costmodel, npu
+from tilebook.bench.measurement import Measurement, Timer, Work
+from tilebook.check.table import label
 from tilebook.errors import KernelError
+from tilebook.report import Row
+from tilebook.runtime.estimate import LAUNCH_US, estimate
 from tilebook.runtime.sim import kernel_calls
 from tilebook.tiling import chip, choice
 
-# The example tiles make graphs of many thousand tasks; past this time their figure is left out.
-EXAMPLE_SECONDS = 60.0
+# The example tiles make a task of every few hundred elements, so past this size they are modelled only on request.
+EXAMPLE_BYTES = 2**21
 
 
-def roofline(traffic: int, flops: int, on_cube: bool, bandwidth_gbps: float) -> tuple[str, float]:
+def roofline(work: Work, on_cube: bool, gbps: float, cores: chip.Chip) -> tuple[str, float]:
     """The larger of the time to move the bytes and the time to do the arithmetic, in µs, with its name."""
-    memory = traffic / (bandwidth_gbps * 1e3)
-    arithmetic = flops / (chip.CUBE_FLOPS_PER_CYCLE if on_cube else chip.VECTOR_FLOPS_PER_CYCLE) / chip.CYCLES_PER_US
+    memory = work.least_bytes / (gbps * 1e3)
+    peak = chip.CUBE_FLOPS_PER_CYCLE if on_cube else chip.VECTOR_FLOPS_PER_CYCLE
+    arithmetic = work.flops / (peak * cores.cube_cores / chip.CUBE_CORES) / chip.CYCLES_PER_US
     return ("memory", memory) if memory >= arithmetic else ("cube" if on_cube else "vector", arithmetic)
 
 
-def model(
-    operator: Operator, arguments: Arguments, traffic: int, flops: int, bandwidth_gbps: float
-) -> tuple[Measurement, costmodel.Modelled]:
-    with choice.observed() as requests:
-        calls = kernel_calls(operator, arguments)
-    with Worker(lambda: _example_cycles(operator, arguments, requests), EXAMPLE_SECONDS) as rival:
-        modelled = costmodel.model(calls, timeline=True)
-        try:
-            example = rival.result()
-        except KernelError:
-            example = None
-    usage = modelled.usage
-    limit, limit_us = roofline(traffic, flops, "cube" in usage, bandwidth_gbps)
-    details = {
-        "cycles": modelled.cycles,
-        "tasks": modelled.tasks,
-        "pipes": usage,
-        "bound_by": max(usage, key=usage.__getitem__, default=None),
-        "example_cycles": example,
-        "assumed_gbps": bandwidth_gbps,
-        "below_memory_floor": modelled.microseconds < traffic / (bandwidth_gbps * 1e3),
-        "tilings": [{"from": request.origin, **dataclasses.asdict(request.tiling)} for request in requests],
-    }
-    peers = {"example tiles": example / chip.CYCLES_PER_US} if example else {}
-    return Measurement(modelled.microseconds, peers, limit, limit_us, details), modelled
+class Npu(Timer):
+    checked_in = "npu"  # which times every case that passes
+
+    def measure(self, work: Work, checked: Row) -> Measurement:
+        limit = roofline(work, work.flops > 10 * work.least_bytes, self.gbps, npu.chip_of(npu.device()))
+        return Measurement(checked["time_us"], checked["peers_us"], *limit, {"assumed_gbps": self.gbps})
 
 
-def _example_cycles(operator: Operator, arguments: Arguments, requests: list[choice.Request]) -> int | None:
+class CostModel(Timer):
+    checked_in, modelled = "emu", True  # the cost model compiles the kernel anyway
+
+    def measure(self, work: Work, checked: Row) -> Measurement:
+        with choice.observed() as requests:
+            kernel_calls(work.operator, work.arguments)
+        found = estimate(work.operator, work.arguments, self.gbps, timeline=bool(self.trace))
+        modelled, usage = found.modelled, found.modelled.usage
+        example = _example_cycles(work, requests) if self.example_tiles or work.least_bytes <= EXAMPLE_BYTES else None
+        details = {
+            "estimate_us": found.microseconds,
+            "estimate_bound_by": found.bound_by,
+            "traffic_ratio": found.traffic_bytes / work.least_bytes,
+            "spills": sum(launch.spills for launch in modelled.launches),
+            "buffer_bytes": max((launch.buffer_bytes for launch in modelled.launches), default=0),
+            "traffic_bytes": found.traffic_bytes,
+            "copied_bytes": found.copied_bytes,
+            "launches": len(modelled.launches),
+            "launch_us": LAUNCH_US,
+            "vector_cores": chip.current().vector_cores,
+            "cycles": modelled.cycles,
+            "tasks": modelled.tasks,
+            "pipes": usage,
+            "bound_by": max(usage, key=usage.__getitem__, default=None),
+            "example_cycles": example,
+            "assumed_gbps": self.gbps,
+            "below_memory_floor": modelled.microseconds < work.least_bytes / (self.gbps * 1e3),
+            "tilings": [{"from": request.origin, **dataclasses.asdict(request.tiling)} for request in requests],
+        }
+        if self.timeline or self.trace:
+            self._draw(modelled, label(checked))
+        peers = {"example tiles": example / chip.CYCLES_PER_US} if example else {}
+        limit = roofline(work, "cube" in usage, self.gbps, chip.current())
+        return Measurement(modelled.microseconds, peers, *limit, details)
+
+    def _draw(self, modelled: costmodel.Modelled, title: str) -> None:
+        from tilebook.bench import timeline  # matplotlib is slow to import
+
+        if self.timeline:
+            timeline.save_picture(modelled, self.timeline, title)
+        if self.trace:
+            timeline.save_trace(modelled, self.trace)
+
+
+def _example_cycles(work: Work, requests: list[choice.Request]) -> int | None:
     examples = {r.tunable: r.space.example for r in requests if r.space.example}
     if not examples:
         return None
-    with choice.forced(examples):
-        return costmodel.model(kernel_calls(operator, arguments)).cycles
+    try:
+        with choice.forced(examples):
+            return costmodel.model(kernel_calls(work.operator, work.arguments)).cycles
+    except KernelError:  # their graph can outgrow the limits on time and memory
+        return None

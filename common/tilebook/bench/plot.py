@@ -12,6 +12,7 @@ COLOURS = ("#2a78d6", "#9a9a9a", "#e8862a", "#2e9e5b")  # ours first
 
 
 def save(rows: Sequence[Row], path: str, title: str) -> None:
+    rows = [_by_estimate(row) if "estimate_us" in row else row for row in rows]
     names = ["tilebook", *dict.fromkeys(name for row in rows for name in row["peers_us"])]
     figure = Figure(figsize=(11, 1.4 + 0.16 * (len(names) + 0.7) * len(rows)), layout="constrained")
     speed, share = figure.subplots(1, 2, sharey=True, width_ratios=(2.2, 1))
@@ -41,6 +42,13 @@ def save(rows: Sequence[Row], path: str, title: str) -> None:
     figure.suptitle(title.replace("$", r"\$"), fontsize=10)
     figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
     figure.savefig(path, dpi=100, format="png")
+
+
+def _by_estimate(row: Row) -> Row:
+    """The model's own time can be shorter than memory allows, so the chart shows the estimate."""
+    peers = row["peers_us"] | ({"CANN (measured)": row["cann_us"]} if row.get("cann_us") else {})
+    time = row["estimate_us"]
+    return row | {"time_us": time, "peers_us": peers, "share_of_limit": row["limit_us"] / time}
 
 
 def _label(row: Row) -> str:

@@ -1,17 +1,19 @@
-"""The benchmark's rows and table, the same for every mode."""
+"""The benchmark's rows, and their tables."""
 
 from collections.abc import Sequence
 
 from rich.console import Console
 
 from tilebook import report
-from tilebook.bench.measurement import Measurement
+from tilebook.bench.measurement import Measurement, Work
 from tilebook.contract.dtypes import shape_name
 from tilebook.report import Row, figure
 
+_NAMING = ("op", "case", "shape", "dtype")
 
-def figures(measurement: Measurement, traffic: int, flops: int, modelled: bool) -> Row:
-    time, peers = measurement.time_us, measurement.peers_us
+
+def figures(measurement: Measurement, work: Work, modelled: bool) -> Row:
+    time, peers, traffic, flops = measurement.time_us, measurement.peers_us, work.least_bytes, work.flops
     return {
         "basis": "modelled" if modelled else "measured",
         "time_us": time,
@@ -28,53 +30,78 @@ def figures(measurement: Measurement, traffic: int, flops: int, modelled: bool) 
     }
 
 
-def show(console: Console, rows: Sequence[Row]) -> None:
-    rows = [row for row in rows if "time_us" in row]
+def show_measured(console: Console, rows: Sequence[Row]) -> None:
     peers = list(dict.fromkeys(name for row in rows for name in row["peers_us"]))
-    headings = ("op", "case", "shape", "dtype", "cycles", "µs", *(f"{name} µs" for name in peers))
+    headings = (*_NAMING, "µs", *(f"{name} µs" for name in peers), "speed-up", "CANN µs", "GB/s", "TFLOPS", "limit")
     cells = [
         (
-            row["op"],
-            row["case"],
-            shape_name(row["shape"]),
-            row["dtype"],
-            figure(row.get("cycles"), ","),
-            figure(row["time_us"], ",.1f", "*" if row.get("below_memory_floor") else ""),
+            *_naming(row),
+            figure(row["time_us"], ",.1f"),
             *(figure(row["peers_us"].get(name), ",.1f") for name in peers),
             figure(row["speedup"], ".2f", "×"),
+            figure(row.get("cann_us"), ",.1f"),
             figure(row["gbps"], ",.0f"),
             figure(row["tflops"], ",.1f") if row["flops"] > 10 * row["bytes"] else "",
             figure(row["share_of_limit"], ".0%", f" of {row['limit']}"),
         )
         for row in rows
     ]
-    console.print(report.table((*headings, "speed-up", "GB/s", "TFLOPS", "limit"), cells, left=4))
-    modelled = [row for row in rows if row["basis"] == "modelled"]
-    if modelled:
-        _show_pipes(console, modelled)
+    console.print(report.table(headings, cells, left=4))
+    _show_source(console, rows)
 
 
-def _show_pipes(console: Console, rows: Sequence[Row]) -> None:
+def show_modelled(console: Console, rows: Sequence[Row]) -> None:
+    headings = (*_NAMING, "estimate µs", "CANN µs", "bound by", "traffic ratio", "spills", "buffer bytes", "limit")
+    cells = [
+        (
+            *_naming(row),
+            figure(row["estimate_us"], ",.1f"),
+            figure(row.get("cann_us"), ",.1f"),
+            row["estimate_bound_by"],
+            figure(row["traffic_ratio"], ".2f"),
+            str(row["spills"]),
+            figure(row["buffer_bytes"], ","),
+            figure(row["limit_us"] / row["estimate_us"], ".0%", f" of {row['limit']}"),
+        )
+        for row in rows
+    ]
+    console.print(report.table(headings, cells, left=4))
+    console.print(
+        f"Estimates are modelled, for {rows[0]['vector_cores']} vector cores (--chip) and "
+        f"{rows[0]['assumed_gbps']:g} GB/s of memory (--bandwidth). "
+        f"They leave out the fixed cost of each launch, which is thought to be about {rows[0]['launch_us']:g} µs."
+    )
+    _show_source(console, rows)
+    console.print()
+    _show_model(console, rows)
+
+
+def _show_model(console: Console, rows: Sequence[Row]) -> None:
+    """What each estimate was made from."""
     pipes = ("load", "vector", "l1", "cube", "store")
+    headings = ("op", "case", "tiling", "launches", "tasks", "cycles", *pipes, "least MB", "copied MB")
     cells = [
         (
             row["op"],
             row["case"],
-            row["bound_by"],
             "; ".join(tiling["from"] for tiling in row["tilings"]),
+            str(row["launches"]),
             str(row["tasks"]),
+            figure(row["cycles"], ","),
             *(figure(row["pipes"].get(pipe), ".0%") for pipe in pipes),
             figure(row["bytes"] / 1e6, ",.1f"),
-            figure(row["flops"] / 1e9, ",.2f"),
+            figure(row["copied_bytes"] / 1e6 or None, ",.2f"),
+            figure(row["example_cycles"], ","),
         )
         for row in rows
     ]
-    console.print()
-    console.print(report.table(("op", "case", "bound by", "tiling", "tasks", *pipes, "MB", "GFLOP"), cells, left=4))
-    console.print(
-        f"All modelled, none measured. Limits assume {rows[0]['assumed_gbps']:g} GB/s of memory (--bandwidth)."
-    )
-    if any(row["below_memory_floor"] for row in rows):
-        console.print(
-            "* Below the memory floor: the model has no shared bandwidth limit, so expect a chip to be slower."
-        )
+    console.print(report.table((*headings, "cycles in example tiles"), cells, left=3))
+
+
+def _naming(row: Row) -> tuple[str, ...]:
+    return row["op"], row["case"], shape_name(row["shape"]), row["dtype"]
+
+
+def _show_source(console: Console, rows: Sequence[Row]) -> None:
+    for source in {row["cann_source"] for row in rows if row.get("cann_us")}:
+        console.print(f"CANN's times are from {source}.")

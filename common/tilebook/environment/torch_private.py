@@ -26,6 +26,14 @@ empty_on_current_gpu: Any = getattr(getattr(torch._C._dynamo, "guards", None), "
 )
 
 
+class EagerDispatchMode(TorchDispatchMode):
+    """A mode for code that is never compiled. PyTorch's own spends seconds importing its compiler."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
 def is_watched() -> bool:
     """Whether a mode, a transform, a tracer or autocast has to see each operator."""
     return bool(_dispatch_modes() or _function_mode() or _functorch() or _jit_tracing() or in_autocast())

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from tilebook import emu
-from tilebook.ascend import costmodel, interpreter, private, sim
+from tilebook.ascend import interpreter, private, sim
 from tilebook.ascend.compiler import KernelCall, compiled
 from tilebook.contract.operator import Arguments, Operator
 from tilebook.errors import KernelError
 from tilebook.runtime import call
+from tilebook.runtime.estimate import estimate
 from tilebook.runtime.pypto_backend import PyptoBackend
 
 TOO_BIG_NOTE = "compiled by PyPTO; values from emu"
@@ -42,8 +43,11 @@ class Sim(PyptoBackend):
             _notes.reset(token)
 
     def measure(self, operator: Operator, arguments: Arguments, at_length: bool) -> dict[str, Any]:
+        if not at_length:
+            return {}
         try:
-            return {"cycles": costmodel.model(kernel_calls(operator, arguments)).cycles} if at_length else {}
+            found = estimate(operator, arguments)
+            return {"cycles": found.modelled.cycles, "estimate_us": found.microseconds}
         except KernelError as error:  # the kernel has compiled and passed, so this is the model's own failure
             _note(f"warning: no modelled time: {error}")
             return {}

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tilebook.emu import alias
+from tilebook.emu import alias, fullness
 from tilebook.emu.faults import Site, fault, here
 from tilebook.emu.ops.base import constants, fitted, mask_of, misuse, operation, read, rounded
 from tilebook.emu.scalar import FROM_DATA, Scalar, sources_of, value_of
@@ -47,6 +47,7 @@ def view(source: Tile, shape: Any = None, offsets: Any = None, *, valid_shape: A
         problem = f"this view starts at {offsets}, outside {source.label} of shape {list(source.static)}."
         warn("bounds", problem, "end the loop at `(rows + TILE - 1) // TILE`.")
     read(source, box)
+    fullness.note(source, valid, shape, written=False)
     data, junk = source.data[box], source.junk and source.junk.at(source.junk.mask[box].clone())
     if source.is_written:
         data = data.clone()  # cheaper than copying the whole tensor at its next write
@@ -192,6 +193,7 @@ def store(target: Tile, value: Tile, given: Sequence[Any], whole: bool = False) 
         )
     if value.junk and (target.home is not None or _overruns(box_at(offsets, value.data.shape), target)):
         value = _narrowed(value, value.junk)
+    fullness.note(target, value.data.shape, value.static, written=True)
     if not value.data.numel():
         target.blank = False  # its elements are still followed as unwritten
         return
