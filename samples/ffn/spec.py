@@ -5,6 +5,7 @@ h = act(up(n)), times gate(n) if gated        `up` is the activated projection: 
 y = alpha * down(h) + beta * r                r is x or n; with residual_is="none", y = down(h)
 """
 
+import math
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor, bfloat16, float16, float32
 
 from tilebook.spec import (
     ArgumentError,
+    Backward,
     Case,
     Operator,
     Shape,
@@ -98,6 +100,12 @@ def reference(
     return torch.add(f if alpha == 1 else alpha * f, r, alpha=beta)
 
 
+def keeps(input: Tensor, up_fc_weight: Tensor, gate_up_proj_weight: Tensor | None, **_: Any) -> tuple[Tensor, Tensor]:
+    """up(n) and gate(n), with their biases and before the activation. The backward recomputes the rest from them."""
+    tokens, inner = math.prod(input.shape[:-1]), up_fc_weight.shape[0]
+    return input.new_empty(tokens, inner), input.new_empty(0 if gate_up_proj_weight is None else tokens, inner)
+
+
 def example(
     shape: Shape, dtype: torch.dtype, gated: bool = True, bias: bool = False, norm: bool = False
 ) -> dict[str, Any]:
@@ -158,13 +166,18 @@ BENCHMARKS = [
     ),
 ]
 
+TENSORS = (
+    "input", "up_fc_weight", "up_fc_bias", "down_proj_weight", "down_proj_bias", "gate_up_proj_weight",
+    "gate_up_proj_bias", "layernorm_weight", "layernorm_bias",
+)  # fmt: skip
+
 OPERATOR = Operator(
     infer=infer,
     reference=reference,
-    eager=reference,
     bound=like_pytorch,
     example=example,
     cases=CASES,
     benchmarks=BENCHMARKS,
     flops=flops,
+    backward=Backward(of=TENSORS, keeps=keeps),
 )
