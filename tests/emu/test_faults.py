@@ -15,7 +15,7 @@ import torch
 from emu.support import ROWS, load, run
 from tilebook import emu
 from tilebook.ascend import sim
-from tilebook.emu import KernelFault, KernelWarning, host_kernels
+from tilebook.emu import KernelFault, KernelWarning, host_kernels, policy
 
 X = torch.arange(1.0, 81).reshape(10, 8) / 16
 TEMPLATE = """\
@@ -605,6 +605,7 @@ def test_the_manual_lists_exactly_the_kinds_that_emu_reports():
     manual = (Path(__file__).parents[2] / "docs" / "emu.md").read_text()
     listed = set(re.findall(r"^\| `([\w-]+)` \| (?:fault|warning|either) ", manual, re.MULTILINE))
     assert listed == set(re.findall(r'\b(?:fault|warn)\(\s*"([\w-]+)"', source))
+    assert set(policy.WARNING_KINDS) == set(re.findall(r'\bwarn(?:ing)?\(\s*"([\w-]+)"', source))
     assert listed - {case.kind for case in (FAULTS | WARNINGS).values()} == {"argument", "aliasing", "cache-key"}
 
 

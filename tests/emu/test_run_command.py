@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -32,8 +33,10 @@ def run(tmp_path, capsys):
     def run(main, *options, arguments=()):
         script = tmp_path / "script.py"
         script.write_text(SCRIPT + "".join(f"    {line}\n" for line in main.splitlines()))
-        status = cli.main(["run", *options, str(script), *arguments])
-        return status, *capsys.readouterr()
+        # PyTorch cannot forget a device, so the stand-in is tested in processes of its own.
+        status = cli.main(["run", "--no-npu", *options, str(script), *arguments])
+        printed, said = capsys.readouterr()
+        return status, printed, said.partition("\n")[2] if said.startswith("tilebook: no chip is in use") else said
 
     return run
 
@@ -88,10 +91,50 @@ def test_the_scripts_own_failure_outranks_a_partial_output(run):
     assert run("call(3)\nsys.exit(7)")[0] == 7
 
 
-@pytest.mark.parametrize("argv", [[], ["no_such_script.py"]])
+@pytest.mark.parametrize("argv", [[], ["no_such_script.py"], ["-m"], ["-m", "no_such_script.part"]])
 def test_a_missing_script_is_a_usage_error(argv, capsys):
-    assert cli.main(["run", *argv]) == 2
+    assert cli.main(["run", "--no-npu", *argv]) == 2
     assert "script" in capsys.readouterr().err
+
+
+DOUBTFUL = """\
+@pypto.frontend.jit
+def invert(x: pypto.Tensor(), out: pypto.Tensor()):
+    out[:] = pypto.reciprocal(
+        x
+    ){}
+invert(torch.ones(4, 8), torch.ones(4, 8))
+"""
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("options", "comment", "status"),
+    [
+        ("", "", 1),
+        ("--ignore padding,reciprocal", "", 0),
+        ("--ignore padding", "", 1),
+        ("", "  # tilebook: ignore", 0),
+        ("", "  # tilebook: ignore[padding, reciprocal]", 0),
+        ("", "  # tilebook: ignore[padding]", 1),
+    ],
+)
+def test_strict_makes_a_fault_of_each_warning_that_is_not_silenced(run, options, comment, status):
+    found, _, said = run(DOUBTFUL.format(comment), "--strict", *options.split())
+    assert (found, "script.py:19: the chip's reciprocal" in said) == (status, bool(status))
+
+
+def test_an_unknown_kind_is_a_usage_error(run):
+    status, printed, said = run("call(4)", "--ignore", "paddng")
+    assert (status, printed) == (2, "") and "'paddng'" in said and " padding, " in said
+
+
+def test_a_suite_written_for_a_chip_passes_on_the_stand_in():
+    command = [sys.executable, "-m", "tilebook", "run", "-m", "pytest", "-q", "-pno:cacheprovider", "--noconftest"]
+    suite = Path(__file__).with_name("npu_suite.py")
+    done = subprocess.run([*command, suite], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+    assert done.returncode == 0 and " passed" in done.stdout, done.stdout
+    assert done.stdout.startswith("tilebook: no chip is in use")
 
 
 def test_the_scripts_exception_ends_the_process_as_under_python(tmp_path):

@@ -1,14 +1,19 @@
-"""Run any PyPTO script, unmodified, so that its kernels compute real values on CPU tensors.
+"""Run any PyPTO script or test suite, unmodified, with real values and no chip.
 
-Everything after SCRIPT goes to the script, and its exit status is kept. A fault in a kernel exits 1, even if the
-script catches it. So does an output that is still partly unwritten when the script ends.
+A stand-in NPU serves torch_npu and tensors on "npu:0". Everything after SCRIPT or MODULE goes to it, and its exit
+status is kept. A fault in a kernel exits 1, even if the script catches it. So does an output that is still partly
+unwritten when the script ends.
 """
 
 import argparse
+import contextlib
+import importlib.util
+import os
 import runpy
 import sys
 import threading
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 
 from tilebook.cli import options
@@ -17,31 +22,39 @@ from tilebook.runtime import backend_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] [--run_mode {emu,sim}] [--allow-partial] SCRIPT [ARG...]"
+    parser.usage = "%(prog)s [OPTION...] (SCRIPT | -m MODULE) [ARG...]"
     parser.allow_abbrev = False  # or a script's own `--run` would be refused as ambiguous
     explanation = "emu (the default) runs real sizes; sim uses PyPTO's own compiler and interpreter"
     options.add_run_mode(parser, ("emu", "sim"), explanation, default="emu")
-    parser.add_argument(
-        "--allow-partial", "--allow_partial", action="store_true", help="accept outputs that are left partly unwritten"
-    )
-    parser.add_argument("argv", nargs=argparse.REMAINDER, metavar="SCRIPT [ARG...]", help="as for python")
+    add = parser.add_argument
+    add("--allow-partial", "--allow_partial", action="store_true", help="accept outputs that are left partly unwritten")
+    add("--ignore", action="append", default=[], metavar="KIND[,KIND]", help="silence the warnings of these kinds")
+    add("--strict", action="store_true", help="make every other warning a fault")
+    add("--no-npu", action="store_true", help="leave out the stand-in NPU: the script must pass CPU tensors")
+    add("-m", dest="is_module", action="store_true", help="run a module, as in `-m pytest tests/`")
+    add("argv", nargs=argparse.REMAINDER, metavar="SCRIPT [ARG...]", help="as for python")
 
 
 def run(args: argparse.Namespace) -> int:
     argv = args.argv[1:] if args.argv[:1] == ["--"] else args.argv
     if not argv:
-        raise SetupError("name a script: tilebook run SCRIPT [ARG...]")
-    if not Path(argv[0]).is_file():
+        raise SetupError("name a script or a module: tilebook run SCRIPT [ARG...], or tilebook run -m pytest tests/")
+    if not args.is_module and not Path(argv[0]).is_file():
         raise SetupError(f"there is no script at {argv[0]}.")
-    backend_for(args.run_mode)
+    with _variable("TORCH_DEVICE_BACKEND_AUTOLOAD", None if args.no_npu else "0"):  # a real torch_npu stays out
+        backend_for(args.run_mode)
     from tilebook.emu import host_kernels
 
+    ignore = [kind for kinds in args.ignore for kind in kinds.split(",")]
     try:
-        with host_kernels(args.run_mode, allow_partial=args.allow_partial) as failures:
-            _run_as_main(argv)
-            if failures:
+        with (
+            host_kernels(args.run_mode, allow_partial=args.allow_partial, ignore=ignore, strict=args.strict) as faults,
+            _without_a_chip(args.run_mode, args.no_npu),
+        ):
+            _run_as_main(argv, args.is_module)
+            if faults:
                 print("tilebook: the script carried on after a kernel failed.", file=sys.stderr)
-                raise failures[0]
+                raise faults[0]
     except SystemExit as stop:
         if isinstance(stop.code, int):
             return stop.code
@@ -60,14 +73,47 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _run_as_main(argv: list[str]) -> None:
-    """As `python SCRIPT` would. Returns if the script succeeds, however it says so."""
+@contextlib.contextmanager
+def _variable(name: str, value: str | None) -> Iterator[None]:
+    """Set an environment variable in the block, unless `value` is None."""
+    before = os.environ.get(name)
+    if value is not None:
+        os.environ[name] = value
+    try:
+        yield
+    finally:
+        os.environ.pop(name, None)
+        if before is not None:
+            os.environ[name] = before
+
+
+@contextlib.contextmanager
+def _without_a_chip(run_mode: str, no_npu: bool) -> Iterator[None]:
+    from tilebook.emu import standin
+
+    absence = "--no-npu was given." if no_npu else standin.why_unavailable()
+    about = f"There is no stand-in NPU: {absence}" if absence else "torch_npu and its devices are stand-ins."
+    print(f"tilebook: no chip is in use; kernels run on the CPU in {run_mode} mode. {about}", file=sys.stderr)
+    with contextlib.ExitStack() as stack:
+        if not absence:
+            stack.enter_context(standin.stand_in())
+            # Without this variable, PyPTO's examples run nothing and exit 0.
+            stack.enter_context(_variable("TILE_FWK_DEVICE_ID", os.environ.get("TILE_FWK_DEVICE_ID", "0")))
+        yield
+
+
+def _run_as_main(argv: list[str], is_module: bool) -> None:
+    """As `python SCRIPT` or `python -m MODULE` would. Returns if it succeeds, however it says so."""
     saved = sys.argv, sys.path[:]
     sys.argv = list(argv)
-    sys.path.insert(0, str(Path(argv[0]).resolve().parent))
+    sys.path.insert(0, str(Path.cwd() if is_module else Path(argv[0]).resolve().parent))
     earlier = set(threading.enumerate())
     try:
-        runpy.run_path(str(Path(argv[0]).absolute()), run_name="__main__")
+        if is_module:
+            _require_module(argv[0])
+            runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(str(Path(argv[0]).absolute()), run_name="__main__")
     except SystemExit as stop:
         if stop.code:
             raise
@@ -76,6 +122,12 @@ def _run_as_main(argv: list[str]) -> None:
     for thread in set(threading.enumerate()) - earlier:  # they may still call kernels
         if not thread.daemon and not thread.name.startswith("ThreadPoolExecutor"):  # an idle pool never ends
             thread.join()
+
+
+def _require_module(name: str) -> None:
+    package = name.partition(".")[0]
+    if not (package and importlib.util.find_spec(package) and importlib.util.find_spec(name)):
+        raise SetupError(f"there is no module named {name!r} in the current folder or in {sys.executable}.")
 
 
 def _users_frames(error: BaseException) -> traceback.StackSummary:

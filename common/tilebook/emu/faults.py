@@ -4,9 +4,8 @@ import contextlib
 import linecache
 import os
 import sys
-import warnings
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pypto
 
@@ -58,12 +57,3 @@ def fault(kind: str, problem: str, fix: str, site: Site | None = None) -> Kernel
     error = KernelFault(f"{site}: {problem} [{kind}]\n" + (f"    {source}\n" if source else "") + f"Fix: {fix}")
     error.kind, error.site = kind, site
     return error
-
-
-_shown: dict[str, dict[Any, Any]] = {}  # for each file, Python's record of the warnings that it has shown
-
-
-def emit_warning(kind: str, problem: str, fix: str, site: Site) -> None:
-    warning = KernelWarning(f"{site}: {problem} [{kind}]\nFix: {fix}")
-    warning.kind, warning.site = kind, site
-    warnings.warn_explicit(warning, KernelWarning, *site, registry=_shown.setdefault(site.file, {}))

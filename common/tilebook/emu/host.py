@@ -1,14 +1,15 @@
 """The two ways in: one call, or every call in a block."""
 
 import contextlib
+import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from tilebook.ascend import private, sim
 from tilebook.ascend.compiler import KernelCall
-from tilebook.emu import outputs
-from tilebook.emu.faults import emit_warning, fault
+from tilebook.emu import outputs, policy, standin
+from tilebook.emu.faults import fault
 from tilebook.emu.launch import launch
 from tilebook.errors import SetupError, TilebookError, UnsupportedError
 
@@ -20,28 +21,34 @@ def run_kernel(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, 
         ledger = outputs.Ledger()
         ledger.add(written)
         for problem, site in ledger.gaps():
-            emit_warning("unwritten", problem, outputs.FIX, site)
+            policy.emit_warning("unwritten", problem, outputs.FIX, site)
 
 
 @contextlib.contextmanager
-def host_kernels(run_mode: str = "emu", *, allow_partial: bool = False) -> Iterator[list[TilebookError]]:
+def host_kernels(
+    run_mode: str = "emu", *, allow_partial: bool = False, ignore: Collection[str] = (), strict: bool = False
+) -> Iterator[list[TilebookError]]:
     """Make every PyPTO kernel that is called in the block compute real values on CPU tensors.
 
     `run_mode` is "emu" or "sim". An output that is still partly unwritten when the block ends raises KernelFault,
-    unless `allow_partial` is set. Gives the list of the errors that calls in the block have raised, caught or not.
+    unless `allow_partial` is set. Warnings of the kinds in `ignore` are silenced, and `strict` makes the others
+    faults. Gives the list of the errors that calls in the block have raised, caught or not.
     """
     if run_mode not in ("emu", "sim"):
         raise SetupError(f"run_mode must be 'emu' or 'sim' on the host, not {run_mode!r}.")
     ledger, failures = outputs.Ledger(), list[TilebookError]()
 
-    def handler(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def run(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         try:
             ledger.add((launch if run_mode == "emu" else _simulate)(kernel, args, kwargs))
         except TilebookError as error:
             failures.append(error)
             raise
 
-    with private.intercept(handler, all_threads=True):
+    def handler(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        standin.submit(functools.partial(run, kernel, kwargs=kwargs), args)
+
+    with policy.applied(ignore, strict), private.intercept(handler, all_threads=True):
         yield failures
     if not allow_partial and (gaps := ledger.gaps()):
         others = "".join(f"\nAlso {site}: {problem}" for problem, site in gaps[1:])

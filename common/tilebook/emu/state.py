@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
-from tilebook.emu.faults import Site, emit_warning, here
+from tilebook.emu.faults import Site, here
+from tilebook.emu.policy import emit_warning
 from tilebook.emu.trace import Trace
 
 if TYPE_CHECKING:

@@ -61,6 +61,15 @@ class Place:
         self.function = next((node for node in reversed(around) if isinstance(node, ast.FunctionDef)), None)
         self.loops = [node for node in reversed(around) if isinstance(node, ast.For)]  # innermost first
 
+    @property
+    def own_lines(self) -> range:
+        """The lines of this statement, less any block under it."""
+        if not self.statement:
+            return range(self.line, self.line + 1)
+        block = getattr(self.statement, "body", None)
+        last = block[0].lineno - 1 if block else self.statement.end_lineno
+        return range(self.statement.lineno, max(last, self.line) + 1)
+
     @functools.cached_property
     def read_later(self) -> set[str]:
         """The variables whose next mention after this statement is a read."""

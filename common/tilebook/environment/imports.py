@@ -13,6 +13,7 @@ from tilebook.environment import cann
 from tilebook.errors import SetupError
 
 PYPTO_VERSION = "0.2.0"
+STAND_IN_VERSION = "0.0+standin"  # of the torch_npu that `tilebook run` provides
 PYPTO_PYTHONS = ((3, 10), (3, 11), (3, 12))
 
 
@@ -61,6 +62,11 @@ def import_torch_npu() -> ModuleType:
                 f"torch_npu is not installed.{warning} {_install_torch_npu(torch.__version__)} {cann.HOST_MODES}"
             ) from None
         raise SetupError(f"`import torch_npu` fails: {_root_cause(error)}. {_torch_npu_fix()}") from None
+    if torch_npu.__version__ == STAND_IN_VERSION:
+        raise SetupError(
+            "the npu mode needs a chip, and this torch_npu is the stand-in of `tilebook run`. Run the command without "
+            "`tilebook run`, or choose `--run_mode emu` and CPU tensors."
+        )
     if mismatch := _mismatch(torch.__version__, torch_npu.__version__):
         raise SetupError(mismatch)
     return torch_npu

@@ -1,0 +1,119 @@
+"""A team's own tests, written for a chip. test_run_command.py runs them with `tilebook run -m pytest`."""
+
+import copy
+import io
+import os
+
+import pypto
+import pytest
+import torch
+import torch_npu
+
+from tilebook import cli
+from tilebook.environment.imports import import_torch_npu
+
+X = torch.arange(32.0).view(4, 8)
+
+
+@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
+def double(x: pypto.Tensor(), out: pypto.Tensor()):
+    pypto.set_vec_tile_shapes(4, 8)
+    out[:] = x * 2.0
+
+
+@pytest.mark.parametrize("index", [0, 5])
+def test_kernel_on_any_device(index):
+    with torch.npu.device(index):
+        x, out = X.npu(), torch.empty(4, 8, device="npu")
+        double(x, out)
+        torch.npu.synchronize()
+    assert (x.is_npu, out.device, os.environ["TILE_FWK_DEVICE_ID"]) == (True, torch.device("npu", index), "0")
+    assert torch.equal(out.cpu(), 2 * X)
+
+
+def test_devices_do_not_mix():
+    with pytest.raises(RuntimeError, match="same device"):
+        X.npu() + X
+    with pytest.raises(ValueError, match="on cpu and npu:0"):
+        double(X.npu(), torch.empty(4, 8))
+    with pytest.raises(TypeError, match=r"Use Tensor\.cpu"):
+        X.npu().numpy()
+
+
+def test_a_view_shares_memory_and_a_transfer_does_not():
+    host = X.clone()
+    x = host.npu()
+    x[1:3].zero_()
+    x[0, x[0] > 5] = -1
+    assert (x.sum().item(), host.tolist()) == (233, X.tolist())
+
+
+def test_graph_runs_at_replay_on_the_memory_that_it_captured():
+    x, out, graph = X.npu(), torch.zeros(4, 8, device="npu:0"), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        double(x + 1, out)
+        total = out.sum()
+    assert not out.any()
+    x.fill_(2)
+    graph.replay()
+    assert total.item() == 32 * 6
+
+
+def test_streams_and_events():
+    side, start = torch.npu.Stream(), torch.npu.Event(enable_timing=True)
+    with torch.npu.stream(side):
+        start.record()
+        assert torch.npu.current_stream() == side != torch.npu.default_stream()
+    torch.npu.current_stream().wait_stream(side)
+    assert torch.npu.current_stream() == torch.npu.default_stream() and start.query()
+
+
+def test_modules_train_copy_and_save():
+    layer = torch.nn.Linear(8, 2)
+    moved = copy.deepcopy(copy.deepcopy(layer).npu())
+    for module, x in ((layer, X), (moved, X.npu())):
+        module(x).square().sum().backward()
+    torch.testing.assert_close(moved.weight.grad.cpu(), layer.weight.grad)
+    torch.save(moved.state_dict(), file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), map_location="npu:0")
+    assert torch.equal(loaded["weight"], moved.weight)
+
+
+def test_a_format_cast_keeps_the_values():
+    nz = torch_npu.npu_format_cast(x := X.npu(), torch_npu.Format.FRACTAL_NZ)
+    assert (torch_npu.get_npu_format(nz), torch_npu.get_npu_format(x)) == (29, 2) and torch.equal(nz, x)
+
+
+def test_operators_follow_their_formulas():
+    x, weight = (X - 9).npu(), torch.arange(-8, 8, dtype=torch.int8).view(8, 2).npu()
+    values, scale = torch_npu.npu_dynamic_quant(x)
+    assert (values.abs().amax(1) == 127).all() and ((values * scale[:, None] - x).abs() <= scale[:, None] / 2).all()
+    columns = torch.tensor([0.5, 2.0]).npu()
+    product = torch_npu.npu_quant_matmul(values, weight, columns, pertoken_scale=scale, output_dtype=torch.float32)
+    torch.testing.assert_close(product, (values * scale[:, None]) @ (weight * columns))
+    scales = torch.full([8], 16.0).npu()
+    assert torch.equal(
+        torch_npu.npu_quantize(x, scales, None, torch.qint8, -1, False), (16 * x).clamp(-128, 127).char()
+    )
+    torch.testing.assert_close(torch_npu.npu_swiglu(x), x[:, :4] * x[:, :4].sigmoid() * x[:, 4:])
+    normed, _, total = torch_npu.npu_add_rms_norm(x, x, scales)
+    torch.testing.assert_close((normed, total), (torch.rms_norm(2 * x, [8], scales, 1e-6), 2 * x))
+    quarter_turn = torch_npu.npu_rotary_mul(x, x * 0, x * 0 + 1)
+    assert torch.equal(quarter_turn, torch.cat([-x[:, 4:], x[:, :4]], 1))
+
+
+def test_any_other_is_refused_by_name():
+    from torch_npu import npu_fusion_attention
+
+    assert not hasattr(torch_npu, "npu_fusion_attention")
+    with pytest.raises(NotImplementedError, match=r"no torch_npu\.npu_fusion_attention"):
+        npu_fusion_attention()
+    with pytest.raises(NotImplementedError, match=r"no torch\.npu\.set_stream_limit"):
+        torch.npu.set_stream_limit()
+
+
+def test_the_stand_in_passes_no_check(capsys):
+    assert cli.main(["check", "softmax", "--run_mode", "npu"]) == 2
+    assert "PASS" not in capsys.readouterr().out
+    with pytest.raises(RuntimeError, match="needs a chip"):
+        import_torch_npu()
