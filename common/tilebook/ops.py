@@ -14,6 +14,7 @@ from tilebook.pytorch.plan import Plan
 from tilebook.runtime.record import track
 
 __all__ = ["Plan", "ffn", "geglu", "gelu", "linspace", "load", "prelu", "silu", "softmax", "swiglu", "track"]
+__all__ += ["linear", "quant_linear"]
 
 # These take their names first, so that no copy of a sample can, wherever it lies and whatever it is called.
 silu = _registry.shipped("activation", "silu")
@@ -24,6 +25,8 @@ softmax = _registry.shipped("softmax")
 prelu = _registry.shipped("prelu")
 linspace = _registry.shipped("linspace")
 ffn = _registry.shipped("ffn")
+linear = _registry.shipped("linear", "linear")
+quant_linear = _registry.shipped("linear", "quant_linear")
 
 
 def load(sample: str | os.PathLike[str]) -> Any:

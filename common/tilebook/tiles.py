@@ -8,11 +8,24 @@ import torch
 from tilebook.errors import UnsupportedError
 from tilebook.tiling import chip
 from tilebook.tiling.choice import tunable
+from tilebook.tiling.matmul import (
+    L1_KB,
+    CubeTiling,
+    cube_depths,
+    cube_tile_fits,
+    cube_tilings,
+    depth_block,
+    spread_matmul,
+)
 from tilebook.tiling.space import Space, Tiling, ceil_div, round_up, spread_flat, spread_rows
 
 __all__ = [
-    "Space", "Tiling", "UnsupportedError", "ceil_div", "chip", "from_fp32", "gelu", "in_memory_order", "round_up",
-    "split_rows", "spread_flat", "spread_rows", "to_fp32", "tunable",
+    "Space", "Tiling", "UnsupportedError", "ceil_div", "chip", "from_fp32", "gelu", "in_memory_order", "merge_tiles",
+    "round_up", "split_rows", "spread_flat", "spread_rows", "to_fp32", "tunable",
+]  # fmt: skip
+__all__ += [
+    "L1_KB", "CubeTiling", "cube_depths", "cube_tile_fits", "cube_tilings", "depth_block", "on_each_row",
+    "spread_matmul",
 ]  # fmt: skip
 
 
@@ -24,6 +37,18 @@ def to_fp32(tile: pypto.Tensor) -> pypto.Tensor:
 def from_fp32(tile: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
     """PyPTO promises nothing for a cast to the same dtype, so none is made."""
     return tile if dtype == pypto.DT_FP32 else pypto.cast(tile, dtype)
+
+
+def on_each_row(row: pypto.Tensor, like: pypto.Tensor) -> pypto.Tensor:
+    """A [1, n] operand in fp32. It is spread before the cast, as a cast that tiles share becomes a task of its own."""
+    if row.dtype == pypto.DT_FP32:
+        return row
+    return to_fp32(pypto.expand_clone(row, list(like.shape), valid_shape=like.valid_shape))
+
+
+def merge_tiles(count: int) -> None:
+    """Run `count` independent vector tiles as one task, in which one loads while the one before it is computed."""
+    pypto.set_pass_options(vec_nbuffer_setting={-2: 1, -1: count})  # without the key -2, nothing merges
 
 
 def gelu(x: pypto.Tensor) -> pypto.Tensor:

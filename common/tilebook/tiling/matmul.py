@@ -1,0 +1,145 @@
+"""The ready-made space for matrix products on the cube unit."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+from tilebook.tiling import chip
+from tilebook.tiling.space import Space, ceil_div, round_up
+
+# A product is rows × depth times depth × width. A kernel with several gives (depth, width, copies) for each.
+Product = tuple[int, int, int]
+
+L1_KB = chip.L1_BYTES // chip.KB - 2  # the rest holds a bias
+_WIDEST = 256  # columns of a result tile: the buffer for its bias holds no more
+_MOST_MERGED = 8
+_DEEPEST_BLOCK = 8192
+_MOST_STEPS = 512  # multiplications in a block, or in a task if that is more. The compiler unrolls them all.
+# Every tiling is a compile, so a width has one for each of these row counts, and a call takes the best of them.
+_ROW_COUNTS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 4096, 16384)
+# What a load and a task cost beyond their work, as the bytes that a core could have loaded in that time.
+_LOAD_COST, _TASK_COST = 130 * chip.KB, 600 * chip.KB
+
+
+@dataclasses.dataclass(frozen=True)
+class CubeTiling:
+    """Each loop iteration makes a block of the result: one row of tiles, each summed over the whole depth."""
+
+    tile_rows: int
+    tile_columns: int
+    merge: int  # tiles in one task: inside a task, one tile loads while the one before it is stored
+    tasks: int  # in one block
+    l1_kb: int = L1_KB  # what one load of each operand takes, together
+
+    @property
+    def rows(self) -> int:
+        return self.tile_rows
+
+    @property
+    def columns(self) -> int:
+        return self.tile_columns * self.merge * self.tasks
+
+
+def cube_depths(tile_rows: int, tile_columns: int, depth: int, itemsize: int, l1_kb: int) -> list[int]:
+    """How much of the depth one multiplication takes from L0, and one load of each operand brings into L1."""
+    align = _alignment(itemsize)
+    half_l0 = chip.L0_OPERAND_BYTES // 2  # the other half fills meanwhile
+    step = min(round_up(depth, align), half_l0 // (max(tile_rows, tile_columns) * itemsize) // align * align)
+    steps, room = ceil_div(depth, step), l1_kb * chip.KB // (step * itemsize)
+    narrow, wide = sorted((tile_rows, tile_columns))
+    narrow_steps = max(min(room // 2 // narrow, steps), 1)
+    wide_steps = max(min((room - narrow_steps * narrow) // wide, steps), 1)
+    left, right = (narrow_steps, wide_steps) if tile_rows <= tile_columns else (wide_steps, narrow_steps)
+    return [step, left * step, right * step]
+
+
+def depth_block(depth: int) -> int:
+    """A static size for a depth that changes from call to call, such as the tokens in a weight's gradient."""
+    power = max(1 << (depth - 1).bit_length(), 128)
+    return min(power * 3 // 4 if 512 < depth <= power * 3 // 4 else power, _DEEPEST_BLOCK)
+
+
+def spread_matmul(rows: int, depth: int, width: int, itemsize: int) -> Space[CubeTiling]:
+    """Share one product among the cube cores."""
+    (rule,) = cube_tilings(rows, [(depth, width, 1)], itemsize)
+    align = _alignment(itemsize)
+    sizes = [size for size in (16, 32, 64, 96, 128, 160, 176, 192, 208, 240, 256) if size % align == 0]
+    return Space(
+        rule,
+        others=[dataclasses.replace(rule, l1_kb=L1_KB // 2)],
+        vary={"merge": range(1, _MOST_MERGED + 1), "tile_columns": sizes, "tile_rows": sizes, "tasks": (1, 2, 4, 8)},
+        fits=lambda t: cube_tile_fits(t.tile_rows, t.tile_columns, itemsize, t.l1_kb),
+        small=CubeTiling(align, align, 2, 1),
+    )
+
+
+def cube_tile_fits(tile_rows: int, tile_columns: int, itemsize: int, l1_kb: int) -> bool:
+    align = _alignment(itemsize)
+    return (
+        tile_rows % align == tile_columns % align == 0
+        and max(tile_rows, tile_columns) <= _WIDEST
+        and tile_rows * tile_columns * 4 <= chip.L0_RESULT_BYTES
+        and 2 * chip.L0_OPERAND_BYTES <= l1_kb * chip.KB <= L1_KB * chip.KB
+    )
+
+
+def cube_tilings(rows: int, products: Sequence[Product], itemsize: int) -> tuple[CubeTiling, ...]:
+    """A tiling for each of one kernel's products. They agree in `tile_rows` and `merge`.
+
+    Loads bound a product. A square tile loads the least for its work, but only tiles that come out even among the
+    cores keep them all busy. So the rule tries every size, and counts what the busiest core loads.
+    """
+    cores = chip.current().cube_cores
+
+    def cost(tilings: tuple[CubeTiling, ...]) -> int:
+        return sum(_busiest_core(t, rows, p, itemsize, cores) for t, p in zip(tilings, products, strict=True))
+
+    return min(_few_tilings(tuple(products), itemsize, cores), key=cost)
+
+
+@functools.lru_cache(maxsize=256)
+def _few_tilings(products: tuple[Product, ...], itemsize: int, cores: int) -> list[tuple[CubeTiling, ...]]:
+    sizes = range(_alignment(itemsize), _WIDEST + 1, _alignment(itemsize))
+
+    def best_columns(rows: int, tile_rows: int, merge: int, product: Product) -> tuple[int, CubeTiling]:
+        tilings = [CubeTiling(tile_rows, n, merge, 1) for n in sizes if cube_tile_fits(tile_rows, n, itemsize, L1_KB)]
+        return min(((_busiest_core(t, rows, product, itemsize, cores), t) for t in tilings), key=lambda pair: pair[0])
+
+    def best(rows: int) -> tuple[CubeTiling, ...]:
+        heights = [m for m in sizes if rows // 4 <= m < rows + sizes[0] or 128 <= m <= rows]
+        choices = [
+            [best_columns(rows, tile_rows, merge, product) for product in products]
+            for tile_rows in heights
+            for merge in range(1, _MOST_MERGED + 1)
+        ]
+        chosen = min(choices, key=lambda choice: sum(cost for cost, _ in choice))
+        return tuple(_in_equal_blocks(t, p, itemsize) for (_, t), p in zip(chosen, products, strict=True))
+
+    return [best(rows) for rows in _ROW_COUNTS]
+
+
+def _busiest_core(tiling: CubeTiling, rows: int, product: Product, itemsize: int, cores: int) -> int:
+    depth, width, copies = product
+    tasks = ceil_div(rows, tiling.rows) * ceil_div(width, tiling.tile_columns * tiling.merge) * copies
+    tile = _tile_cost(tiling.tile_rows, tiling.tile_columns, depth, itemsize)
+    return ceil_div(tasks, cores) * (tiling.merge * tile + _TASK_COST)
+
+
+@functools.lru_cache(maxsize=1024)
+def _tile_cost(tile_rows: int, tile_columns: int, depth: int, itemsize: int) -> int:
+    _, left, right = cube_depths(tile_rows, tile_columns, depth, itemsize, L1_KB)
+    loads = ceil_div(depth, left) + ceil_div(depth, right)
+    return (tile_rows + tile_columns) * depth * itemsize + loads * _LOAD_COST
+
+
+def _in_equal_blocks(tiling: CubeTiling, product: Product, itemsize: int) -> CubeTiling:
+    depth, width, _ = product
+    step = cube_depths(tiling.tile_rows, tiling.tile_columns, depth, itemsize, L1_KB)[0]
+    most = max(_MOST_STEPS // (ceil_div(depth, step) * tiling.merge), 1)
+    in_a_row = ceil_div(width, tiling.columns)
+    return dataclasses.replace(tiling, tasks=max(n for n in range(1, most + 1) if in_a_row % n == 0))
+
+
+def _alignment(itemsize: int) -> int:
+    """The cube unit multiplies in squares of 16, and no side of a tile is less than 32 bytes."""
+    return max(16, chip.ALIGN_BYTES // itemsize)
