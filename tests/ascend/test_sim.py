@@ -61,8 +61,8 @@ def test_a_compile_error_is_one_line_with_the_cause_and_the_place(fault, cause, 
         sim.run_kernel(kernel, (*tensors(), fault), {})
     message = str(caught.value)
     assert cause in message and "\n" not in message and ".so" not in message
-    # A tile that is too large is the fault of its setter, or of the first operation that it overflows in.
-    assert any(message.startswith(f"{__file__}:{n}: ") for n in range(marked, marked + 1 + 13 * (fault == "too_big")))
+    line = kernel._original_func.__code__.co_firstlineno if fault == "two_axes" else marked  # only emu places that one
+    assert message.startswith(f"{__file__}:{line}: ")
     assert capfd.readouterr() == ("", "")
 
 
@@ -88,6 +88,7 @@ def test_sim_works_in_a_process_that_has_used_the_profiler():
 
 def test_the_compilers_files_are_kept_on_request(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEBOOK_KEEP_OUTPUT", str(tmp_path / "kept"))
+    monkeypatch.setattr(sim, "_passed", {})
     sim.run_kernel(kernel, (*tensors(), ""), {})
     assert list(tmp_path.glob("kept/kernel-*/output_*/program.json"))
     assert list(tmp_path.glob("kept/kernel-*/output_*/kernel_aicore/*.cpp"))

@@ -1,14 +1,15 @@
 """One quiet run of PyPTO's compiler in a worker, with any failure turned into one plain message."""
 
 import contextlib
-import ctypes
 import dataclasses
 import os
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -19,13 +20,14 @@ from tilebook.errors import KernelError
 
 KEEP_VARIABLE = "TILEBOOK_KEEP_OUTPUT"
 
+_loops_built: set[CodeType] = set()
+
 
 @dataclasses.dataclass
 class KernelCall:
     kernel: private.Kernel
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    emulator: private.Handler | None = None  # finds the line of a fault that PyPTO's passes leave unplaced
 
     def __post_init__(self) -> None:
         self.tensors, self.constants, _ = private.split_arguments(self.kernel, self.args, self.kwargs)
@@ -35,11 +37,6 @@ class KernelCall:
         """Calls with equal keys compile to the same graph and take the same time."""
         return self.kernel, tuple((t.shape, t.dtype) for t in self.tensors), repr(self.constants)
 
-    def emulate(self) -> None:
-        """Run the call in emu, on copies of its tensors."""
-        if self.emulator:
-            self.emulator(self.kernel, tuple(tensor.detach().clone() for tensor in self.tensors), self.constants)
-
 
 @dataclasses.dataclass
 class Compiled:
@@ -48,21 +45,30 @@ class Compiled:
 
 
 @contextlib.contextmanager
-def compiled(call: KernelCall, memory: int | None = None, **stages: bool) -> Iterator[Compiled]:
+def compiled(
+    call: KernelCall, memory: int | None = None, *, raising: type[KernelError] = KernelError, **stages: bool
+) -> Iterator[Compiled]:
     """Compile `call`, with the `stages` of private.compile_on_host. Its files last until the block ends."""
     private.require_supported_version()
     interpreter.require_compiler()
     library = interpreter.library() if stages.get("interpret") else None
+    # After modelling, PyPTO starts `python3` three times to draw pictures that we never read.
+    skipped = ["python3"]
+    # Half of a compile's time goes on building the kernel's loops with g++. Only the model runs them, and what could
+    # fail there, such as a loop's name, shows the first time.
+    if call.code in _loops_built and not stages.get("model"):
+        skipped += ["g++", "ld", "objcopy"]
 
     def job() -> diagnosis.Failure | None:
-        _confine_output()
+        _confine_output(skipped)
         if library:
-            ctypes.CDLL(str(library), mode=ctypes.RTLD_GLOBAL)
+            interpreter.load(library)
+        being_handled = sys.exc_info()[1]
         try:
             with torch.no_grad():
                 private.compile_on_host(call.kernel, call.args, call.kwargs, **stages)
         except Exception as error:
-            return diagnosis.Failure.of(error, call.code)
+            return diagnosis.Failure.of(error, call.code, being_handled)
         return None
 
     with Worker(job, memory=memory) as worker:
@@ -75,21 +81,18 @@ def compiled(call: KernelCall, memory: int | None = None, **stages: bool) -> Ite
         if keep := os.environ.get(KEEP_VARIABLE):
             _keep(worker.folder / "output", log, Path(keep), call.code.co_name)
         if failure:
-            raise KernelError(diagnosis.explain(call.code, failure, log, None if stages.get("model") else call.emulate))
+            raise raising(diagnosis.explain(call.code, failure, log))
+        if stages.get("all_passes", True):
+            _loops_built.add(call.code)
         yield Compiled(worker.folder / "output", log)
 
 
-def _confine_output() -> None:
+def _confine_output(skipped_programs: list[str]) -> None:
     """To the current folder, by relative paths: PyPTO puts them in shell commands unquoted."""
-    folder = Path()
-    # After modelling, PyPTO starts `python3` three times to draw pictures that we never read.
-    shim = folder / "bin" / "python3"
-    shim.parent.mkdir()
-    shim.symlink_to(shutil.which("true") or "/bin/true")
-    (folder / "output").mkdir()
-    os.environ["PATH"] = f"{shim.parent}{os.pathsep}{os.environ['PATH']}"
-    os.environ["TILE_FWK_OUTPUT_DIR"] = str(folder / "output")
-    os.environ["PYPTO_HOME"] = str(folder / "home")
+    os.mkdir("bin")
+    for name in skipped_programs:
+        Path("bin", name).symlink_to(shutil.which("true") or "/bin/true")
+    os.environ.update(PATH=f"bin{os.pathsep}{os.environ['PATH']}", TILE_FWK_OUTPUT_DIR="output", PYPTO_HOME="home")
 
 
 def log_folder() -> Path:

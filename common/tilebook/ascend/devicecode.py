@@ -5,6 +5,7 @@ Each kind of task gets one file. It declares tiles at fixed addresses, and then 
 
 import dataclasses
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +26,14 @@ class Operand(NamedTuple):
     shape: tuple[int, ...] = ()  # with its padding; empty in GM, where sizes are known only at run time
     spilled: bool = False
 
+    @property
+    def itemsize(self) -> int:
+        return int(bits[0]) // 8 if (bits := re.search(r"\d+", self.dtype)) else 1
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
 
 @dataclasses.dataclass(frozen=True)
 class Instruction:
@@ -41,6 +50,7 @@ class Instruction:
 class DeviceCode:
     instructions: list[Instruction]  # those of each kind of task, once
     buffer_bytes: int  # the highest address that a task uses in a vector core's buffer
+    live_bytes: int  # the most that a task would use there if it spilled nothing; an estimate from above
 
     @property
     def spills(self) -> int:
@@ -52,7 +62,11 @@ def read(folder: Path) -> DeviceCode:
     """The code in the output folder of a compile that went through all passes."""
     tasks = [parse(path.read_text(errors="replace")) for path in sorted(folder.glob("*/kernel_aicore/*.cpp"))]
     instructions = [instruction for task in tasks for instruction in task.instructions]
-    return DeviceCode(instructions, max((task.buffer_bytes for task in tasks), default=0))
+    return DeviceCode(
+        instructions,
+        max((task.buffer_bytes for task in tasks), default=0),
+        max((task.live_bytes for task in tasks), default=0),
+    )
 
 
 def parse(source: str) -> DeviceCode:
@@ -71,7 +85,17 @@ def parse(source: str) -> DeviceCode:
         operands = tuple(tiles[word] for word in re.findall(r"\w+_\w+", arguments) if word in tiles)
         short = tuple(option.rpartition("::")[2] for option in options)
         instructions.append(Instruction(name or unhandled, short, operands, task, len(instructions)))
-    return DeviceCode(instructions, max((int(end) for *_, memory, end in pointers if memory == "UB"), default=0))
+    used = max((int(end) for *_, memory, end in pointers if memory == "UB"), default=0)
+    return DeviceCode(instructions, used, used + _most_spilled(instructions))
+
+
+def _most_spilled(instructions: list[Instruction]) -> int:
+    """The most bytes that wait in memory at once, taking each spilled tile to be loaded once."""
+    waiting = most = 0
+    for first, second, *_ in (each.operands for each in instructions if len(each.operands) > 1):
+        waiting = max(0, waiting + first.spilled * second.nbytes - second.spilled * first.nbytes)
+        most = max(most, waiting)
+    return most
 
 
 def source_line(folder: Path, instruction: Instruction) -> str | None:

@@ -3,12 +3,11 @@
 import inspect
 import re
 import traceback
-import warnings
-from collections.abc import Callable
 from types import CodeType
 from typing import NamedTuple
 
-from tilebook.errors import TilebookError
+from tilebook.ascend.devicecode import DeviceCode
+from tilebook.tiling import chip
 
 _NOT_THE_USERS = ("pypto.", "tilebook.", "contextlib.")
 _HINTS = {
@@ -28,9 +27,10 @@ class Failure(NamedTuple):
     line: str | None = None  # as file:line
 
     @classmethod
-    def of(cls, error: BaseException, code: CodeType) -> "Failure":
-        """PyPTO raises again at each level while it unwinds. The first exception is the one that tells."""
-        while earlier := error.__cause__ or error.__context__:
+    def of(cls, error: BaseException, code: CodeType, unrelated: BaseException | None = None) -> "Failure":
+        """PyPTO raises again at each level while it unwinds. The first exception is the one that tells, unless it is
+        the `unrelated` one that was being handled when the compile began."""
+        while (earlier := error.__cause__ or error.__context__) and earlier is not unrelated:
             error = earlier
         node = getattr(error, "node", None)  # the parser's own errors carry the syntax that it refused
         text = str(error) if isinstance(error, RuntimeError) or node else f"{type(error).__name__}: {error}"
@@ -57,29 +57,42 @@ def place(code: CodeType, line: str | None = None) -> str:
     return f"{line or f'{code.co_filename}:{code.co_firstlineno}'}: in {code.co_name}"
 
 
-def explain(code: CodeType, failure: Failure, log: str, emulate: Callable[[], None] | None = None) -> str:
+def explain(code: CodeType, failure: Failure, log: str) -> str:
     cause, line = failure
     logged = re.search(r"^\[ERROR\].*?\[PASS\]:(?:\[[\w.]+\]:)?(.+)", log, re.MULTILINE)
     if logged and "Run pass failed" in cause:
         cause = tidy(logged[1])
-    # The passes name no source line. emu knows most of their rules, and does; else a tile's fault is its setter's.
-    line = line or _line_from_emu(emulate) or _tile_line(code, cause)
     hint = "".join(f" {fix}" for pattern, fix in _HINTS.items() if re.search(pattern, cause))
-    return f"{place(code, line)}: {cause}{hint}"
+    # The passes name no source line. A tile's fault is that of its setter.
+    return f"{place(code, line or _tile_line(code, cause))}: {cause}{hint}{_overflow(log)}"
 
 
-def _line_from_emu(emulate: Callable[[], None] | None) -> str | None:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            if emulate:
-                emulate()
-    except TilebookError as fault:
-        found = re.match(r"(.+?:\d+)\b", str(fault))
-        return found[1] if found else None
-    except Exception:  # only a line number was wanted; PyPTO's error is the one to report
-        pass
-    return None
+def spilling(code: CodeType, device: DeviceCode) -> str:
+    """The warning for generated code that spills."""
+    return (
+        f"{place(code, _tile_line(code, 'spill'))}: the buffer is full, so the generated code spills "
+        f"{device.spills} tile{'s' * (device.spills > 1)} to memory. A task keeps up to {device.live_bytes:,} bytes "
+        f"live, and the buffer holds {chip.UB_BYTES:,}. {_shrink(device.live_bytes, chip.UB_SAFE_BYTES)}, or merge "
+        "fewer tiles into a task."
+    )
+
+
+def _overflow(log: str) -> str:
+    """The figures of a buffer that the scheduler could not make room in."""
+    if found := re.search(r"size ?\[(\d+)\] exceeds MEM_(\w+) size ?\[(\d+)\]", log):
+        needed, memory, size = int(found[1]), found[2], int(found[3])
+    elif found := re.search(r"Spill failed memoryType: MEM_UB(?s:.*?)need buffer size: (\d+)((?s:.*))", log):
+        held = dict(re.findall(r"Tensor ?\[(\d+)\], size:(\d+)", found[2]))
+        needed, memory, size = int(found[1]) + sum(map(int, held.values())), "UB", chip.UB_BYTES
+    else:
+        return ""
+    figures = f" One step needs {needed:,} bytes, and the buffer holds {size:,}."
+    room = chip.UB_SAFE_BYTES if memory == "UB" else size
+    return f"{figures} {_shrink(needed, room)} or less." if needed > room else f"{figures} It is too fragmented."
+
+
+def _shrink(needed: int, room: int) -> str:
+    return f"Shrink the tile to {max(1, min(99, 100 * room // needed))}% of its elements"
 
 
 def _tile_line(code: CodeType, cause: str) -> str | None:

@@ -1,21 +1,42 @@
 """Builds the numeric half of PyPTO's interpreter, which its wheel ships as source, once for each user."""
 
+import contextlib
+import ctypes
 import functools
+import os
 import platform
 import re
 import shutil
+import signal
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
+from tilebook.ascend.scratch import Scratch
 from tilebook.environment.folders import cache_folder
 from tilebook.environment.imports import release
 from tilebook.errors import SetupError
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of malloc.h
+
+# Goes before the interpreter's source. Its top-k and its sorts each break ties in their own way, so that the graphs
+# before and after tiling would disagree. With this, all keep equal elements in their first order.
+_STABLE_TIES = """
+#include <torch/torch.h>
+namespace torch {
+inline void stable_topk_out(Tensor &values, Tensor &indices, const Tensor &x, int64_t k, int64_t axis, bool largest) {
+    auto [sorted, order] = x.sort(/*stable=*/true, axis, largest);
+    values.copy_(sorted.narrow(axis, 0, k));
+    indices.copy_(order.narrow(axis, 0, k));
+}
+}
+#define topk_out stable_topk_out
+#define sort(axis, descending) sort(/*stable=*/true, axis, descending)
+"""
+
 
 def library_path(torch_version: str, pypto_version: str) -> Path:
-    key = re.sub(r"[^\w.+-]", "_", f"torch-{torch_version}-pypto-{pypto_version}-{platform.machine()}")
+    key = re.sub(r"[^\w.+-]", "_", f"torch-{torch_version}-pypto-{pypto_version}-{platform.machine()}-stable")
     return cache_folder() / "interpreter" / key / "libtile_fwk_calculator.so"
 
 
@@ -46,21 +67,30 @@ def library() -> Path:
     if _is_whole(path):
         return path
     compiler = require_compiler()
-    print(f"Building PyPTO's interpreter into {path.parent} (once; about a minute) ...", file=sys.stderr, flush=True)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(path.with_suffix(".lock")):
             if not _is_whole(path):
-                for abandoned in path.parent.glob("build-*"):
-                    shutil.rmtree(abandoned, ignore_errors=True)
-                with tempfile.TemporaryDirectory(prefix="build-", dir=path.parent) as folder:
-                    built = Path(folder, path.name)
-                    _compile(compiler, private.library_folder(), built)
+                print(f"Building PyPTO's interpreter into {path.parent} (once; about a minute) ...", file=sys.stderr)
+                with contextlib.closing(Scratch(path.parent)) as scratch:
+                    built = scratch.folder / path.name
+                    _compile(compiler, private.library_folder(), built, scratch)
                     path.with_suffix(".size").write_text(str(built.stat().st_size))
                     built.replace(path)
     except OSError as error:
-        raise SetupError(f"Cannot write the cache: {error}. Set TILEBOOK_CACHE_DIR to a writable folder.") from None
+        raise SetupError(
+            f"The sim mode builds PyPTO's interpreter into a cache, which cannot be written: {error}. "
+            "Set TILEBOOK_CACHE_DIR to a writable folder."
+        ) from None
     return path
+
+
+def load(path: Path) -> None:
+    """Make the built library ready in this worker."""
+    ctypes.CDLL(str(path), mode=ctypes.RTLD_GLOBAL)
+    # It copies whole tensors in every iteration. Keeping freed memory saves the page faults.
+    for limit in _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD:
+        ctypes.CDLL(None).mallopt(limit, 2**25)
 
 
 def _is_whole(path: Path) -> bool:
@@ -71,7 +101,7 @@ def _is_whole(path: Path) -> bool:
         return False
 
 
-def _compile(compiler: str, pypto_lib: Path, target: Path) -> None:
+def _compile(compiler: str, pypto_lib: Path, target: Path, scratch: Scratch) -> None:
     import torch
 
     torch_root, source = Path(torch.__file__).parent, pypto_lib / "calculator"
@@ -81,11 +111,20 @@ def _compile(compiler: str, pypto_lib: Path, target: Path) -> None:
     command.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
     for include in torch_root / "include", torch_root / "include/torch/csrc/api/include", source / "include":
         command += ["-isystem", str(include)]
-    command += map(str, sorted(source.glob("src/*.cpp")))
+    whole = scratch.folder / "whole.cpp"  # one file, so that torch's headers are read once
+    whole.write_text(_STABLE_TIES + "".join(f"#include <{part.name}>\n" for part in sorted(source.glob("src/*.cpp"))))
+    command += ["-I", str(source / "src"), str(whole)]
     command += [f"-L{pypto_lib}", f"-L{torch_root / 'lib'}", "-Wl,--no-as-needed", "-lc_sec", "-ltorch_cpu", "-lc10"]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        cause = next((line for line in done.stderr.splitlines() if "error" in line), done.stderr[-500:])
+    environment = os.environ | {"TMPDIR": str(scratch.folder)}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, env=environment, start_new_session=True) as build:
+        try:
+            scratch.watch(build.pid)
+            said = build.communicate()[1].decode(errors="replace")
+        finally:
+            if build.returncode is None:
+                os.killpg(build.pid, signal.SIGKILL)
+    if build.returncode:
+        cause = next((line for line in said.splitlines() if "error" in line), said[-500:])
         raise SetupError(
             f"g++ could not build PyPTO's interpreter against torch {torch.__version__}: {cause}\n"
             f"It needs g++ {oldest} or later and 3 GB of memory. `--run_mode emu` needs no build."

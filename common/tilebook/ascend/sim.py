@@ -1,51 +1,123 @@
-"""The sim mode: PyPTO's own compiler, with real values from its interpreter."""
+"""The sim mode: what one kernel call goes through, from emu's faults to the chip's rules and the values."""
 
+import collections
+import hashlib
 import re
 from typing import Any
 
 import torch
 
-from tilebook.ascend import diagnosis, private
+from tilebook.ascend import devicecode, diagnosis, private
 from tilebook.ascend.compiler import Compiled, KernelCall, compiled
 from tilebook.errors import KernelError, UnsupportedError
 
 # The interpreter copies whole tensors in every loop iteration, so its time and memory grow quadratically.
 INTERPRETER_ELEMENTS = 2**22
+TOO_BIG_NOTE = "compiled by PyPTO; values from emu"
+
+Values = list[torch.Tensor]  # the bytes of each tensor argument after a call
+
+_passed: dict[tuple[Any, ...], list[str]] = {}  # the notes of each call that has been through the whole compiler
+_recent: collections.deque[tuple[tuple[Any, ...], Values]] = collections.deque(maxlen=8)
+
+
+class _NoValuesError(KernelError):
+    """The compile ended before the interpreter gave values. That may be the fault of either."""
 
 
 def fits_interpreter(call: KernelCall) -> bool:
     return sum(tensor.numel() for tensor in call.tensors) <= INTERPRETER_ELEMENTS
 
 
+def simulate(call: KernelCall, emulate: private.Handler) -> list[str]:
+    """Check a call and write its values. Returns notes on how they were made.
+
+    emu goes first, since it finds faults by line and at any size. Its values stand only if the interpreter has none.
+    """
+    before = [_elements(tensor).clone() for tensor in call.tensors] if fits_interpreter(call) else []
+    try:
+        emulate(call.kernel, call.args, call.kwargs)
+    except KernelError:
+        raise
+    except Exception as refusal:  # emu lacks an operation, or the kernel has a mistake that PyPTO can name
+        if not before:
+            _compile(call)
+            raise
+        _write(call, before)
+        _write(call, _interpret(call))
+        return [*_passed[call.key()], f"warning: emu could not look for faults in this call: {refusal}"]
+    if not before:
+        return [*_compile(call), TOO_BIG_NOTE]
+
+    emulated = [_elements(tensor).clone() for tensor in call.tensors]
+    # If emu ends with the same bytes as it did before, two calls differed only in what the kernel overwrites.
+    outcome = call.key(), [hashlib.sha256(data.numpy().data).digest() for data in emulated]
+    values = next((values for earlier, values in tuple(_recent) if earlier == outcome), None)
+    _write(call, before)
+    if values is None:
+        try:
+            values = _interpret(call)
+        except _NoValuesError as stop:
+            notes = _compile(call)
+            _write(call, emulated)
+            return [*notes, f"{TOO_BIG_NOTE}, as PyPTO's interpreter stopped at {stop}"]
+        _recent.append((outcome, values))
+    _write(call, values)
+    return _passed[call.key()]
+
+
 def run_kernel(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Compile a call through every pass, check the final graph against the first, and write its values."""
-    run(KernelCall(kernel, args, kwargs), all_passes=True)
+    """Check a call and write its values with PyPTO alone, without emu."""
+    call = _small_call(kernel, args, kwargs)
+    _write(call, _interpret(call))
 
 
 def interpret(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Write a call's values from the tensor graph alone. Quicker, but it proves nothing about the tiles."""
-    run(KernelCall(kernel, args, kwargs), all_passes=False)
+    call = _small_call(kernel, args, kwargs)
+    _write(call, _first_graph_values(call))
 
 
-def run(call: KernelCall, all_passes: bool, before_scheduling: bool = False) -> None:
+def _small_call(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> KernelCall:
+    call = KernelCall(kernel, args, kwargs)
     if not fits_interpreter(call):
         raise UnsupportedError(
             f"{call.code.co_name}'s tensors hold {sum(t.numel() for t in call.tensors):,} elements, and PyPTO's "
             f"interpreter is too slow past {INTERPRETER_ELEMENTS:,}. Use a smaller shape, or `--run_mode emu`."
         )
-    with compiled(call, interpret=True, all_passes=all_passes, before_scheduling=before_scheduling) as result:
+    return call
+
+
+def _compile(call: KernelCall) -> list[str]:
+    if call.key() not in _passed:
+        with compiled(call) as result:
+            _passed[call.key()] = _check_device_code(call, result)
+    return _passed[call.key()]
+
+
+def _interpret(call: KernelCall, before_scheduling: bool = False) -> Values:
+    """The first call of a kind also goes through every pass, and its last graph is held against its first."""
+    if call.key() in _passed:
+        return _first_graph_values(call)
+    with compiled(call, raising=_NoValuesError, interpret=True, before_scheduling=before_scheduling) as result:
+        notes = _check_device_code(call, result)
         # The interpreter cannot read back a spilled tile of unaligned width, through no fault of the kernel.
         if not before_scheduling and re.search(r"= !\d+ TILE_COPY_IN.*#workspace_base_offset", result.log):
-            return run(call, all_passes, before_scheduling=True)
-        if all_passes:
-            _require_verdict(call, result)
-        values = [_dumped(call, result, index) for index in range(len(call.tensors))]
-    # Arguments may share memory, so only what the kernel changed is written back.
-    targets = [tensor.detach().reshape(-1).view(torch.uint8).view(-1, tensor.element_size()) for tensor in call.tensors]
-    changes = [(new.view_as(old) != old).any(1) for old, new in zip(targets, values, strict=True)]
-    for target, new, changed in zip(targets, values, changes, strict=True):
-        if changed.any():
-            target.copy_(torch.where(changed[:, None], new.view_as(target), target))
+            return _interpret(call, before_scheduling=True)
+        _require_verdict(call, result)
+        values = _dumped(call, result)
+    _passed[call.key()] = notes
+    return values
+
+
+def _first_graph_values(call: KernelCall) -> Values:
+    with compiled(call, raising=_NoValuesError, interpret=True, all_passes=False) as result:
+        return _dumped(call, result)
+
+
+def _check_device_code(call: KernelCall, result: Compiled) -> list[str]:
+    code = devicecode.read(result.folder)
+    return [f"warning: {diagnosis.spilling(call.code, code)}"] if code.spills else []
 
 
 def _require_verdict(call: KernelCall, result: Compiled) -> None:
@@ -66,13 +138,29 @@ def _require_verdict(call: KernelCall, result: Compiled) -> None:
     raise KernelError(f"{diagnosis.place(call.code)}: {problem}")
 
 
-def _dumped(call: KernelCall, result: Compiled, index: int) -> torch.Tensor:
-    tensor = call.tensors[index]
-    dumps = sorted(result.folder.glob(f"*/verify_*/tensor_graph/tensor_graph~{index}~[0-9]*.data"))
-    data = bytearray(dumps[-1].read_bytes()) if dumps else bytearray()
-    if not data or len(data) != tensor.numel() * tensor.element_size():
-        raise KernelError(
-            f"{diagnosis.place(call.code)}: PyPTO's interpreter gave no values of shape {list(tensor.shape)} for "
-            f"`{call.code.co_varnames[index]}`. Check that what is written to it has its shape and dtype."
-        )
-    return torch.frombuffer(data, dtype=torch.uint8)
+def _dumped(call: KernelCall, result: Compiled) -> Values:
+    values = []
+    for index, tensor in enumerate(call.tensors):
+        dumps = sorted(result.folder.glob(f"*/verify_*/tensor_graph/tensor_graph~{index}~[0-9]*.data"))
+        data = bytearray(dumps[-1].read_bytes()) if dumps else bytearray()
+        if not data or len(data) != tensor.nbytes:
+            raise KernelError(
+                f"{diagnosis.place(call.code)}: PyPTO's interpreter gave no values of shape {list(tensor.shape)} for "
+                f"`{call.code.co_varnames[index]}`. Check that what is written to it has its shape and dtype."
+            )
+        values.append(torch.frombuffer(data, dtype=torch.uint8).view(-1, tensor.element_size()))
+    return values
+
+
+def _elements(tensor: torch.Tensor) -> torch.Tensor:
+    """A view with one row of bytes for each element."""
+    flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).view(-1, tensor.element_size())
+
+
+def _write(call: KernelCall, values: Values) -> None:
+    """Arguments may share memory, so only the elements that differ are written."""
+    pairs = [(_elements(tensor), new) for tensor, new in zip(call.tensors, values, strict=True)]
+    changes = [(target, new, (new != target).any(1, True)) for target, new in pairs if not torch.equal(target, new)]
+    for target, new, changed in changes:
+        target.copy_(torch.where(changed, new, target))

@@ -10,7 +10,6 @@ import faulthandler
 import os
 import pickle
 import select
-import shutil
 import signal
 import sys
 import tempfile
@@ -24,6 +23,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from tilebook.ascend.scratch import Scratch
 from tilebook.errors import KernelError, SetupError, TilebookError
 
 _PR_SET_PDEATHSIG = 1
@@ -90,7 +90,8 @@ class Worker:
         self._inherited = _private_memory(os.getpid())
         self._stopped: str | None = None
         self._status: int | None = None
-        self.folder = Path(tempfile.mkdtemp(prefix="tilebook-"))
+        self._scratch = Scratch()
+        self.folder = self._scratch.folder
         self.screen = self.folder / "screen.txt"
         self._result = self.folder / "result.pickle"
         sys.stdout.flush()
@@ -103,6 +104,8 @@ class Worker:
                     self.pid = os.fork()
                 if self.pid == 0:
                     self._run(job)
+                os.setpgid(self.pid, self.pid)  # so that the programs it starts end with it
+                self._scratch.watch(self.pid)
         except BaseException:
             self.close()
             raise
@@ -112,6 +115,7 @@ class Worker:
             die_with_parent()
             _skip_inherited_exit_handlers()
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
             faulthandler.disable()
             screen = os.open(self.screen, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
             os.dup2(screen, 1)
@@ -166,12 +170,14 @@ class Worker:
 
     def _stop(self, reason: str) -> None:
         os.kill(self.pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):  # it was stopped before it had a group
+            os.killpg(self.pid, signal.SIGKILL)
         self._stopped, self._status = reason, os.waitpid(self.pid, 0)[1]
 
     def close(self) -> None:
         if self.pid and self._status is None:
             self._stop("was interrupted")
-        shutil.rmtree(self.folder, ignore_errors=True)
+        self._scratch.close()
 
     def __enter__(self) -> "Worker":
         return self

@@ -11,7 +11,7 @@ from tilebook.ascend.compiler import KernelCall
 from tilebook.emu import outputs, policy, standin
 from tilebook.emu.faults import fault
 from tilebook.emu.launch import launch
-from tilebook.errors import SetupError, TilebookError, UnsupportedError
+from tilebook.errors import SetupError, TilebookError
 
 
 def run_kernel(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -38,9 +38,15 @@ def host_kernels(
         raise SetupError(f"run_mode must be 'emu' or 'sim' on the host, not {run_mode!r}.")
     ledger, failures = outputs.Ledger(), list[TilebookError]()
 
+    def emulate(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        ledger.add(launch(kernel, args, kwargs))
+
     def run(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         try:
-            ledger.add((launch if run_mode == "emu" else _simulate)(kernel, args, kwargs))
+            if run_mode == "emu":
+                return emulate(kernel, args, kwargs)
+            for note in simulate(KernelCall(kernel, args, kwargs), emulate):
+                warnings.warn(note.removeprefix("warning: "), stacklevel=1)
         except TilebookError as error:
             failures.append(error)
             raise
@@ -55,12 +61,10 @@ def host_kernels(
         raise fault("unwritten", gaps[0][0] + others, outputs.FIX, gaps[0][1])
 
 
-def _simulate(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[outputs.Written]:
-    """PyPTO's interpreter gives the values. It cannot say what it left unwritten, so a dry run in emu does."""
+def simulate(call: KernelCall, emulate: private.Handler = run_kernel) -> list[str]:
+    """Run one call in the sim mode, and return its notes. Padding that may reach an output is a fault there."""
+    token = policy.fatal_kinds.set(("padding",))
     try:
-        written = launch(kernel, args, kwargs, dry=True)
-    except UnsupportedError as refusal:
-        warnings.warn(f"This call's outputs are not checked for unwritten elements. {refusal}", stacklevel=4)
-        written = []
-    sim.run(KernelCall(kernel, args, kwargs, run_kernel), all_passes=True)
-    return written
+        return sim.simulate(call, emulate)
+    finally:
+        policy.fatal_kinds.reset(token)

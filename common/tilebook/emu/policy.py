@@ -1,6 +1,7 @@
 """Whether a warning is shown, silenced or made a fault."""
 
 import contextlib
+import contextvars
 import linecache
 import re
 import warnings
@@ -27,6 +28,7 @@ class _Policy(NamedTuple):
 
 _policies = [_Policy()]  # not Python's warning filters, which pytest resets around each test
 _shown: dict[str, dict[Any, Any]] = {}  # for each file, Python's record of the warnings that it has shown
+fatal_kinds: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar("fatal_warnings", default=())
 
 
 @contextlib.contextmanager
@@ -46,7 +48,7 @@ def emit_warning(kind: str, problem: str, fix: str, site: Site) -> None:
     policy = _policies[-1]
     if kind in policy.ignore or _is_silenced_in_source(kind, site):
         return
-    if policy.strict:
+    if policy.strict or kind in fatal_kinds.get():
         raise fault(kind, problem, f"{fix} To accept it, end the line with `# tilebook: ignore[{kind}]`.", site)
     warning = KernelWarning(f"{site}: {problem} [{kind}]\nFix: {fix}")
     warning.kind, warning.site = kind, site

@@ -7,19 +7,16 @@ from typing import Any
 
 import torch
 
-from tilebook import emu
-from tilebook.ascend import interpreter, private, sim
-from tilebook.ascend.compiler import KernelCall, compiled
+from tilebook.ascend import interpreter, private
+from tilebook.ascend.compiler import KernelCall
 from tilebook.contract.operator import Arguments, Operator
+from tilebook.emu.host import simulate
 from tilebook.errors import KernelError
 from tilebook.runtime import call
 from tilebook.runtime.estimate import estimate
 from tilebook.runtime.pypto_backend import PyptoBackend
 
-TOO_BIG_NOTE = "compiled by PyPTO; values from emu"
-
 _notes: contextvars.ContextVar[set[str] | None] = contextvars.ContextVar("sim_notes", default=None)
-_compiled: set[tuple[Any, ...]] = set()
 
 
 class Sim(PyptoBackend):
@@ -60,7 +57,7 @@ def kernel_calls(operator: Operator, arguments: Arguments) -> list[KernelCall]:
     """The kernel calls that an operator would make. None of them is run."""
     with BACKEND.kernels_off() as skipped:
         call.call(operator, arguments, BACKEND.name)
-    return [KernelCall(*each, emulator=emu.run_kernel) for each in skipped]
+    return [KernelCall(*each) for each in skipped]
 
 
 def _note(text: str) -> None:
@@ -69,14 +66,5 @@ def _note(text: str) -> None:
 
 
 def _simulate(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    launch = KernelCall(kernel, args, kwargs, emu.run_kernel)
-    is_new = launch.key() not in _compiled
-    if sim.fits_interpreter(launch):
-        sim.run(launch, all_passes=is_new)
-    else:
-        if is_new:
-            with compiled(launch):
-                pass
-        emu.run_kernel(kernel, args, kwargs)
-        _note(TOO_BIG_NOTE)
-    _compiled.add(launch.key())
+    for note in simulate(KernelCall(kernel, args, kwargs)):
+        _note(note)
