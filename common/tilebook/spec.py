@@ -12,11 +12,13 @@ from tilebook.contract.arguments import (
 from tilebook.contract.bounds import any_order_among_ties, cancelling, exact, last_place, like_pytorch, nearest_integer
 from tilebook.contract.dtypes import FLOATS, FP8, INTEGERS
 from tilebook.contract.operator import Backward, Case, Operator, Shape
+from tilebook.contract.outputs import output_like
 from tilebook.contract.precision import Comparison, ulp
 from tilebook.errors import ArgumentError
 
 __all__ = [
     "FLOATS", "FP8", "INTEGERS", "ArgumentError", "Backward", "Case", "Comparison", "Operator", "Shape",
-    "any_order_among_ties", "cancelling", "exact", "last_place", "like_pytorch", "nearest_integer", "require_choice",
-    "require_dim", "require_dtype", "require_int", "require_like", "require_number", "require_tensor", "ulp",
+    "any_order_among_ties", "cancelling", "exact", "last_place", "like_pytorch", "nearest_integer", "output_like",
+    "require_choice", "require_dim", "require_dtype", "require_int", "require_like", "require_number",
+    "require_tensor", "ulp",
 ]  # fmt: skip

@@ -7,13 +7,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, bfloat16, float16, float32
 
-from tilebook.spec import Case, Operator, Shape, last_place, require_choice, require_like, require_tensor
+from tilebook.spec import (
+    Backward,
+    Case,
+    Operator,
+    Shape,
+    last_place,
+    output_like,
+    require_choice,
+    require_like,
+    require_tensor,
+)
 
 
 # EDIT: the arguments, their checks and the output's shape.
 def infer_silu(x: Tensor) -> Tensor:
     require_tensor("x", x)
-    return torch.empty_like(x)
+    return output_like(x)
 
 
 def infer_gelu(x: Tensor, approximate: str = "none") -> Tensor:
@@ -24,7 +34,7 @@ def infer_gelu(x: Tensor, approximate: str = "none") -> Tensor:
 def infer_swiglu(gate: Tensor, up: Tensor) -> Tensor:
     require_tensor("gate", gate)
     require_like("up", up, gate, gate.shape)
-    return torch.empty_like(gate)
+    return output_like(gate)
 
 
 def infer_geglu(gate: Tensor, up: Tensor, approximate: str = "none") -> Tensor:
@@ -104,6 +114,7 @@ SILU = Operator(
     example=one_input,
     cases=cases("x", float16),
     benchmarks=BENCHMARKS,
+    backward=Backward(of=["x"], empty=output_like),
     flops=lambda x: 4 * x.numel(),
 )
 GELU = Operator(
@@ -115,6 +126,7 @@ GELU = Operator(
     example=one_input,
     cases=cases("x", float32) + cases("x", float32, approximate="tanh"),
     benchmarks=BENCHMARKS,
+    backward=Backward(of=["x"], empty=output_like),
     flops=lambda x, **_: 8 * x.numel(),
 )
 SWIGLU = Operator(
@@ -126,6 +138,7 @@ SWIGLU = Operator(
     example=two_inputs,
     cases=cases("gate", bfloat16) + GATED_CASES,
     benchmarks=[Case("few_rows", (512, 4096), dtypes=[bfloat16], only="ascend"), *BENCHMARKS],
+    backward=Backward(of=["gate", "up"], empty=output_like),
     flops=lambda gate, up: 5 * gate.numel(),
 )
 GEGLU = Operator(
@@ -137,5 +150,6 @@ GEGLU = Operator(
     example=two_inputs,
     cases=cases("gate", bfloat16) + cases("gate", bfloat16, approximate="tanh") + GATED_CASES,
     benchmarks=BENCHMARKS,
+    backward=Backward(of=["gate", "up"], empty=output_like),
     flops=lambda gate, **_: 9 * gate.numel(),
 )

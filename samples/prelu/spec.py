@@ -7,19 +7,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, bfloat16, float16, float32
 
-from tilebook.spec import FLOATS, FP8, ArgumentError, Case, Operator, Shape, exact, require_like, require_tensor
+from tilebook.spec import (
+    FLOATS,
+    FP8,
+    ArgumentError,
+    Backward,
+    Case,
+    Operator,
+    Shape,
+    exact,
+    output_like,
+    require_like,
+    require_tensor,
+)
 
 
 # EDIT: the arguments, their checks and the output's shape.
 def infer(x: Tensor, weight: Tensor) -> Tensor:
     require_tensor("x", x, FLOATS + FP8)
-    require_like("weight", weight, x)
+    require_like("weight", weight, x, or_fp32=True)
     if weight.dim() > 1:
         raise ArgumentError(f"weight: expected a scalar or a 1-D tensor, got shape {list(weight.shape)}")
     if weight.numel() != 1 and weight.numel() != channels(x.shape):
         each = f", or {channels(x.shape)} (one for each {'channel' if x.dim() > 1 else 'element'})" if x.dim() else ""
         raise ArgumentError(f"weight: expected 1 value{each} for x of shape {list(x.shape)}, got {weight.numel()}")
-    return torch.empty_like(x)
+    return output_like(x)
 
 
 def channels(shape: Shape) -> int:
@@ -39,6 +51,7 @@ def reference(x: Tensor, weight: Tensor) -> Tensor:
 def eager(x: Tensor, weight: Tensor) -> Tensor:
     if x.dtype in FP8:  # PyTorch has no fp8 PReLU
         return eager(x.float(), weight.float()).to(x.dtype)
+    weight = weight.to(x.dtype)  # as autocast does
     return F.prelu(x[None], weight)[0] if x.dim() == 1 else F.prelu(x, weight)
 
 
@@ -57,6 +70,7 @@ CASES = [
     Case("channels_last", (3, 37, 13, 11), x=channels_last, dtypes=(float16, bfloat16, float32), quick=True),
     Case("special_values", (), x=[nan, inf, -inf, -0.0, 0.0, -2, 2], weight=[0.25], quick=True),
     Case("negative_slope", (), x=[-2, 2, 0.0], weight=[-0.5]),
+    Case("fp32_weight", (3, 7, 5), weight=lambda w: w.float() / 3, dtypes=(bfloat16, float16)),
     Case("equal_sizes", (5, 5, 5)),
     Case("matrix", (70, 33)),
     Case("per_element", (20_001,)),
@@ -84,5 +98,6 @@ OPERATOR = Operator(
     example=example,
     cases=CASES,
     benchmarks=BENCHMARKS,
+    backward=Backward(of=["x", "weight"], empty=output_like),
     flops=lambda x, weight: 2 * x.numel(),
 )

@@ -6,7 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, bfloat16, float16, float32
 
-from tilebook.spec import ArgumentError, Case, Operator, Shape, last_place, require_like, require_number, require_tensor
+from tilebook.spec import (
+    ArgumentError,
+    Backward,
+    Case,
+    Operator,
+    Shape,
+    last_place,
+    require_like,
+    require_number,
+    require_tensor,
+)
 
 
 # EDIT: the arguments, their checks and the output's shape.
@@ -14,14 +24,14 @@ def infer(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
     require_tensor("x", x)
     if x.dim() == 0:
         raise ArgumentError("x: expected shape [..., width], got a 0-d tensor")
-    require_like("weight", weight, x, x.shape[-1:])
+    require_like("weight", weight, x, x.shape[-1:], or_fp32=True)
     require_number("eps", eps)
     return x.new_empty(x.shape)
 
 
 # EDIT: the reference. It is called in fp64 for the right answer, and in the input's dtype as the peer.
 def reference(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return F.rms_norm(x, x.shape[-1:], weight, eps)
+    return F.rms_norm(x.to(weight.dtype), x.shape[-1:], weight, eps).to(x.dtype)
 
 
 def example(shape: Shape, dtype: torch.dtype) -> dict[str, Any]:
@@ -33,6 +43,7 @@ CASES = [
     Case("awkward", (183, 781), quick=True),
     Case("eps_matters", (2, 5, 33), x=lambda x: x / 100, eps=1e-3, dtypes=(bfloat16, float16, float32), quick=True),
     Case("squares_overflow_fp16", (7, 64), x=lambda x: 1000 * x, dtypes=(float16, bfloat16, float32), quick=True),
+    Case("fp32_weight", (7, 33), weight=lambda w: w.float() / 3, dtypes=(bfloat16, float16)),
     Case("long_rows", (3, 40_001)),
     Case("transposed", (40, 40), x=lambda x: x.t()),
     Case("empty", (0, 8)),
@@ -47,5 +58,6 @@ OPERATOR = Operator(
     example=example,
     cases=CASES,
     benchmarks=CASES[-1:],
+    backward=Backward(of=["x", "weight"]),
     flops=lambda x, **_: 4 * x.numel(),
 )

@@ -27,12 +27,17 @@ def require_tensor(name: str, value: Any, dtypes: Sequence[torch.dtype] = FLOATS
     require_dtype(name, value.dtype, dtypes)
 
 
-def require_like(name: str, value: Any, other: torch.Tensor, shape: Sequence[int] | None = None) -> None:
-    """`value` is a tensor with the device and dtype of the operator's first input, and with `shape` if given."""
+def require_like(
+    name: str, value: Any, other: torch.Tensor, shape: Sequence[int] | None = None, *, or_fp32: bool = False
+) -> None:
+    """`value` is a tensor with the device and dtype of the operator's first input, and with `shape` if given.
+
+    `or_fp32` lets a weight stay in fp32 beside a 16-bit input, as it does under autocast.
+    """
     _require_dense_tensor(name, value)
     if value.device != other.device:
         raise ArgumentError(f"{name}: expected the input's device {other.device}, got {value.device}; move it with .to")
-    if value.dtype != other.dtype:
+    if value.dtype != other.dtype and not (or_fp32 and value.dtype == torch.float32 and other.element_size() == 2):
         raise DtypeError(f"{name}: expected the input's dtype {other.dtype}, got {value.dtype}; cast it with .to")
     if shape is not None and tuple(value.shape) != tuple(shape):
         raise ArgumentError(f"{name}: expected shape {list(shape)}, got {list(value.shape)}")
