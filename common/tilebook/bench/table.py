@@ -13,7 +13,9 @@ _NAMING = ("op", "case", "shape", "dtype")
 
 
 def figures(measurement: Measurement, work: Work, modelled: bool) -> Row:
-    time, peers, traffic, flops = measurement.time_us, measurement.peers_us, work.least_bytes, work.flops
+    time, peers = measurement.time_us, measurement.peers_us
+    # A timer that takes in more than the call, such as both passes, gives its own.
+    traffic, flops = measurement.details.get("bytes", work.least_bytes), measurement.details.get("flops", work.flops)
     return {
         "basis": "modelled" if modelled else "measured",
         "time_us": time,
@@ -104,4 +106,4 @@ def _naming(row: Row) -> tuple[str, ...]:
 
 def _show_source(console: Console, rows: Sequence[Row]) -> None:
     for source in {row["cann_source"] for row in rows if row.get("cann_us")}:
-        console.print(f"CANN's times are from {source}.")
+        console.print(f"CANN's times: {source}.")

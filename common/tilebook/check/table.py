@@ -10,7 +10,6 @@ from tilebook import report
 from tilebook.contract.dtypes import dtype_name, shape_name
 from tilebook.contract.operator import Operator
 from tilebook.report import Row, figure
-from tilebook.tiling import chip
 
 
 def verdict(passed: bool) -> Text:
@@ -59,8 +58,8 @@ def show(console: Console, sample: str, rows: Sequence[Row]) -> None:
         console.print(warning)
     for row in rows:
         if row.get("cycles"):
-            microseconds = row["cycles"] / chip.CYCLES_PER_US
-            console.print(f"{label(row)}: {row['cycles']:,} cycles, {microseconds:.1f} µs (modelled)")
+            estimate = f"an estimated {row['estimate_us']:.1f} µs and its launch"
+            console.print(f"{label(row)}: {estimate}; {row['cycles']:,} cycles (modelled)")
     show_problems(console, rows)
     passed = sum(row["passed"] for row in rows)
     console.print(verdict(passed == len(rows)), f"{sample}: {passed} of {len(rows)} cases in {rows[0]['mode']} mode")

@@ -6,7 +6,6 @@ Each case passes the precision check first.
 import argparse
 
 from tilebook.cli import options
-from tilebook.contract import catalog
 from tilebook.errors import SetupError
 from tilebook.tiling import chip
 
@@ -14,7 +13,7 @@ from tilebook.tiling import chip
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", nargs="*", metavar="NAME|DIR", help="samples, operators or folders (default: all)")
     options.add_target(parser, ("npu", "sim", "cuda"))
-    parser.add_argument("--case", action="append", default=[], help="only this case; give it again for another")
+    options.add_timed_cases(parser)
     parser.add_argument("--example-tiles", action="store_true", help="sim: also model the untuned tiles, however slow")
     parser.add_argument("--plot", metavar="PNG", type=options.output_file, help="a bar chart beside the peers")
     parser.add_argument("--timeline", metavar="PNG", type=options.output_file, help="sim: a picture of cores and pipes")
@@ -33,21 +32,12 @@ def run(args: argparse.Namespace) -> int:
 
     from tilebook import report
     from tilebook.bench import runner, table
-    from tilebook.check import selection
+    from tilebook.bench.target import Target
     from tilebook.check.table import show_problems
-    from tilebook.runtime import is_cuda
 
     mode = args.run_mode
     timer = runner.timer_for(mode)(args.bandwidth, args.example_tiles, args.timeline, args.trace)
-    operators = [op for name in args.names for op in catalog.select(name)] or [
-        op
-        for folder in catalog.all_samples()
-        if catalog.kernel_file(folder, cuda=is_cuda(mode))
-        for op in catalog.operators(folder)
-    ]
-    chosen = [one for op in operators for one in selection.benchmarks(op, mode, args.shape, args.dtype)]
-    if args.case:
-        chosen = [one for one in chosen if one.case.name in args.case]
+    chosen = Target(args.names, mode, args.shape, args.dtype, args.case, args.set, args.backward).chosen()
     if (args.timeline or args.trace) and not (timer.modelled and len(chosen) == 1):
         raise SetupError(
             "--timeline and --trace show one case in sim mode. Name one operator, and give --case or --shape."

@@ -43,6 +43,11 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--all", action="store_true", help="every case in every dtype, not only the quick ones")
 
 
+def add_timed_cases(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--case", action="append", default=[], help="a case of the spec's; give it again for another")
+    parser.add_argument("--backward", action="store_true", help="the backward kernels, in place of the forward ones")
+
+
 def output_file(text: str) -> str:
     """Refuses now, not after a long run, a file that cannot be written."""
     path = Path(text)

@@ -1,19 +1,19 @@
 """Search an operator's tilings for one shape, and keep the best for later calls.
 
-It ranks by modelled cycles in sim, and by measured time on an NPU. Ctrl-C keeps the best so far.
+It ranks by the estimate in sim, and by measured time on an NPU. Ctrl-C keeps the best so far.
 """
 
 import argparse
-import os
+import math
 
 from tilebook.cli import options
-from tilebook.contract import catalog
 from tilebook.errors import SetupError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME|DIR", help="an operator, a sample or a folder")
     options.add_target(parser, ("npu", "sim"))
+    options.add_timed_cases(parser)
     parser.add_argument(
         "--budget", metavar="SECONDS", type=options.positive, default=90.0, help="for each search (default: 90)"
     )
@@ -21,23 +21,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.shape is None:
-        raise SetupError("A tiling is tuned for one shape. Add --shape, such as `--shape 2048x2048 --dtype fp32`.")
+    if args.shape is None and not args.case:
+        raise SetupError("A tiling is tuned for one shape. Add --shape, such as `--shape 2048x2048`, or --case.")
     device, description = options.start(args)
 
     from tilebook import report
-    from tilebook.check import selection
+    from tilebook.bench.target import Target
     from tilebook.tiling import store
     from tilebook.tune import tuner
 
     store.require_writable()
-    chosen = [selection.own_shape(op, args.shape, args.dtype) for op in catalog.select(args.name)]
-    # One chip times one kernel at a time.
-    jobs = 1 if args.run_mode == "npu" else max(1, int(args.jobs or len(os.sched_getaffinity(0))))
+    target = Target([args.name], args.run_mode, args.shape, args.dtype, args.case, args.set, args.backward)
+    chosen, jobs = target.chosen(), args.jobs and math.ceil(args.jobs)
+    rankers = (tuner.RANKERS[args.run_mode](target, one, device) for one in chosen)
     console = report.console(args.json)
     console.print(f"{args.run_mode} mode: {description}")
     rows = []
-    for row in (row for one in chosen for row in tuner.tune(one, args.run_mode, device, args.budget, jobs, console)):
+    for row in (row for ranker in rankers for row in tuner.tune(ranker, args.budget, jobs, console)):
         rows.append(row)
         if row["interrupted"]:
             break

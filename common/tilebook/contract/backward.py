@@ -124,6 +124,7 @@ def gradients_of(forward: Operator) -> Gradients | None:
         cases=[case for case in forward.cases if case.check_gradients],
         benchmarks=forward.benchmarks,
         flops=lambda **named: 2 * forward.flops(**own(named)),
+        least_bytes=(lambda **named: least_bytes(**own(named))) if (least_bytes := declared.least_bytes) else None,
         name=f"{forward.name}_backward",
         forward=forward,
         keeping=_keeping(forward, declared.keeps, count, kept) if declared.keeps else None,

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import math
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -78,6 +79,8 @@ class Backward:
     empty: Callable[[torch.Tensor], torch.Tensor] = lambda argument: argument.new_empty(argument.shape)
     # reference(*grad_outputs, *arguments) gives the right gradients, where autograd of the forward's does not.
     reference: Callable[..., Any] | None = None
+    # As the Operator's, and with its arguments, for a backward pass that does not read them all.
+    least_bytes: Callable[..., int] | None = None
 
 
 def _largest_tensor(**named: Any) -> int:
@@ -102,6 +105,8 @@ class Operator:
     # PyTorch's own way, in the inputs' dtype: the peer for both error and speed. By default, the reference.
     eager: Callable[..., Any] = None  # type: ignore[assignment]
     flops: Callable[..., int] = _largest_tensor
+    # The least bytes that a kernel must load and store, where that is not all of each tensor, as with a paged cache.
+    least_bytes: Callable[..., int] | None = None
     # The outputs' names, for tables and for bounds that look at other outputs.
     outputs: Sequence[str] = ()
     # The arguments that it writes in place. `reference` and `eager` give their new values after the outputs.
@@ -181,8 +186,17 @@ class Operator:
         return self.bind(**{name: _moved(value, device) for name, value in named.items()})
 
     def bytes_moved(self, arguments: Arguments, outputs: Sequence[torch.Tensor]) -> int:
-        """The least traffic: each input read once and each output written once."""
-        return sum(t.numel() * t.element_size() for t in (*arguments, *outputs) if isinstance(t, torch.Tensor))
+        """The least traffic: by default, each input read once, and each output or changed argument written once."""
+        if self.least_bytes:
+            return int(self.least_bytes(**self.named(arguments)))
+        values = (*arguments, *outputs, *(arguments[place] for place in self.changed_places))
+        return sum(stored_bytes(value) for value in values if isinstance(value, torch.Tensor))
+
+
+def stored_bytes(tensor: torch.Tensor) -> int:
+    """An expanded axis repeats the same memory, so it counts once."""
+    sizes = (size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return math.prod(sizes) * tensor.element_size()
 
 
 def as_tuple(outputs: Any) -> tuple[torch.Tensor, ...]:

@@ -1,22 +1,16 @@
 """Counts what a launch function moves with PyTorch's own operators, which no model of its kernels can see."""
 
-import math
 from typing import Any
 
 import torch
 
+from tilebook.contract.operator import stored_bytes
 from tilebook.environment.torch_private import EagerDispatchMode, tree_leaves
 
 # These take a tensor for its shape alone, or only to overwrite it.
 _IGNORE_FIRST = {"copy_", "fill_", "zero_", "zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 # These read no more of their first operand than they write.
 _PICK_FROM_FIRST = {"gather", "index", "index_select", "embedding", "take"}
-
-
-def stored_bytes(tensor: torch.Tensor) -> int:
-    """An expanded axis repeats the same memory, so it counts once."""
-    sizes = (size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return math.prod(sizes) * tensor.element_size()
 
 
 class CopyCounter(EagerDispatchMode):

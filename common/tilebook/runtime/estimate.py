@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import warnings
 from typing import Any
 
 from tilebook import emu
@@ -72,7 +73,9 @@ def _rehearse(operator: Operator, arguments: Arguments) -> tuple[list[KernelCall
     calls, tallies = [], []
 
     def run_kernel(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        with fullness.counting() as tally:
+        # Its warnings are for the check to give.
+        with fullness.counting() as tally, warnings.catch_warnings():
+            warnings.simplefilter("ignore", emu.KernelWarning)
             emu.run_kernel(kernel, args, kwargs)
         calls.append(KernelCall(kernel, args, kwargs, emu.run_kernel))
         tallies.append(tally)

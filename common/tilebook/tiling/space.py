@@ -27,7 +27,7 @@ class Space(Generic[T]):
     rule: T
     # What the tuner tries next, likeliest first.
     others: Sequence[T] = ()
-    # After those, it changes one field of the best so far at a time, to these values.
+    # After those, it moves the fields of the best so far among these values, alone and several at once.
     vary: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
     # The buffer arithmetic: a tiling that fails it is never compiled.
     fits: Callable[[T], bool] = lambda _: True

@@ -8,49 +8,51 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from tilebook.ascend import npu
 from tilebook.ascend.worker import die_with_parent
-from tilebook.check import runner
-from tilebook.check.selection import Chosen, own_shape
-from tilebook.contract import catalog
-from tilebook.contract.dtypes import dtype_name, shape_name
+from tilebook.bench.target import Target
 from tilebook.errors import KernelError, plainly
 from tilebook.runtime import backend_for, call
 from tilebook.tiling import choice
+from tilebook.tune.ranking import Cost, Ranker, forcing
 
 
-def measure_in_new_process(chosen: Chosen, tunable: choice.Tunable[Any], tiling: Any) -> float:
-    """Call this in a worker, whose folder takes PyPTO's output and whose limits then hold for the new process."""
-    operator = chosen.operator
-    task = [str(operator.folder), operator.name, shape_name(chosen.case.shape), dtype_name(chosen.dtype)]
-    task += [tunable.name, json.dumps(dataclasses.asdict(tiling)), os.path.abspath("time_us.txt")]
-    done = subprocess.run(
-        [sys.executable, "-m", __name__, *task], capture_output=True, text=True, preexec_fn=die_with_parent
-    )
-    if done.returncode:
-        raise KernelError(done.stderr.strip() or f"The process ended with status {done.returncode}.")
-    return float(Path(task[-1]).read_text())
+class ByMeasurement(Ranker):
+    basis = "measured"
+
+    def jobs(self, asked: int | None) -> int:
+        return 1  # one chip times one kernel at a time
+
+    def cost(self, request: choice.Request, tiling: Any, memory: int) -> Cost:
+        """The worker's folder takes PyPTO's output, and its limits hold for the new process."""
+        operator, result = self.chosen.operator, os.path.abspath("time_us.txt")
+        task = {
+            "target": self.target._replace(names=[str(operator.file or operator.folder)]),
+            "case": [operator.name, self.chosen.case.name],
+            "key": request.tunable.key(operator.name, request.problem),
+            "fields": dataclasses.asdict(tiling),
+            "result": result,
+        }
+        command = [sys.executable, "-m", __name__, json.dumps(task)]
+        done = subprocess.run(command, capture_output=True, text=True, preexec_fn=die_with_parent)
+        if done.returncode:
+            raise KernelError(done.stderr.strip() or f"The process ended with status {done.returncode}.")
+        return Cost(float(Path(result).read_text()))
+
+    def figures(self, cost: Cost) -> dict[str, Any]:
+        return {"time_us": cost.microseconds}
 
 
-def requests_of(chosen: Chosen, mode: str, device: torch.device) -> list[choice.Request]:
-    """The tilings that the operator's launch asks for."""
-    with choice.observed() as requests, backend_for(mode).kernels_off():
-        call.call(chosen.operator, runner.arguments_for(*chosen, device), mode)
-    return requests
-
-
-def _measure(folder: str, name: str, shape: str, dtype: str, rule: str, fields: str, result: str) -> int:
-    device, _ = backend_for("npu").prepare()
-    operator = next(op for op in catalog.operators(Path(folder)) if op.name == name)
-    chosen = own_shape(operator, shape, dtype)
-    request = next(request for request in requests_of(chosen, "npu", device) if request.tunable.name == rule)
-    arguments = runner.arguments_for(*chosen, device)
-    with choice.forced({request.tunable: dataclasses.replace(request.tiling, **json.loads(fields))}):
-        Path(result).write_text(str(npu.time_us(lambda: call.call(operator, arguments, "npu"))))
+def _measure(target: list[Any], case: list[str], key: dict[str, str], fields: dict[str, Any], result: str) -> int:
+    wanted = Target(*target)
+    device, _ = backend_for(wanted.mode).prepare()
+    chosen = next(one for one in wanted.chosen() if [one.operator.name, one.case.name] == case)
+    ranker = ByMeasurement(wanted, chosen, device)
+    request = next(each for each in ranker.requests() if each.tunable.key(chosen.operator.name, each.problem) == key)
+    with forcing(request, dataclasses.replace(request.tiling, **fields)):
+        Path(result).write_text(str(npu.time_us(lambda: call.call(chosen.operator, ranker.arguments, wanted.mode))))
     return 0
 
 
 if __name__ == "__main__":
-    raise SystemExit(plainly(lambda: _measure(*sys.argv[1:])))
+    raise SystemExit(plainly(lambda: _measure(**json.loads(sys.argv[1]))))

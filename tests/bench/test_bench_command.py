@@ -1,0 +1,71 @@
+"""`tilebook bench` in sim."""
+
+import json
+
+import pytest
+
+pytest.importorskip("pypto")
+
+from cache_sample import write_cache
+from scaled_sample import write_scaled
+
+
+def test_bench_reports_the_model_and_draws_it(command, own_sample, tmp_path):
+    folder = own_sample("mine", space="spread_rows(rows, width, 16384, example=Tiling(4, width, 4, 64, 1))")
+    picture, trace, plot = (tmp_path / name for name in ("t.png", "t.json", "p.png"))
+    flags = "--timeline", picture, "--trace", trace, "--plot", plot, "--bandwidth", "10", "--json", "-"
+    status, (row,), text = command("bench", folder, "--shape", "500x128", "--dtype", "fp32", *flags)
+
+    assert status == 0 and row["passed"] and (row["basis"], row["mode"], row["bound_by"]) == ("modelled", "sim", "load")
+    assert (row["bytes"], row["time_us"]) == (2 * 500 * 128 * 4, row["cycles"] / 1800)
+    assert (row["traffic_ratio"], row["spills"], row["estimate_bound_by"]) == (1, 0, "memory")
+    assert row["estimate_us"] == row["limit_us"] == pytest.approx(51.2) and row["below_memory_floor"]
+    assert 0 < row["buffer_bytes"] <= 192 * 1024 and "cann_us" not in row
+    assert row["speedup"] == pytest.approx(row["example_cycles"] / row["cycles"]) and row["speedup"] > 1
+    assert "estimate µs" in text and "10 GB/s" in text and "about 40 µs" in text
+    assert picture.read_bytes()[:4] == plot.read_bytes()[:4] == b"\x89PNG"
+    assert any("COPY_IN" in event["name"] for event in json.loads(trace.read_text())["traceEvents"])
+
+
+def test_a_write_into_part_of_a_cache_beside_canns_time(command, tmp_path):
+    folder = write_cache(tmp_path / "add")
+    status, (row,), text = command("bench", folder, "--case", "matrix", "--json", "-")
+    assert (status, row["bytes"], row["traffic_ratio"]) == (0, 2 * 24 * 64 * 4, 1)
+    assert (row["estimate_bound_by"], row["cann_us"]) == ("idle cores", 12.5) and "cann-bench" in text
+
+    _, (row,), text = command("bench", folder, "--dtype", "fp16", "--json", "-")
+    assert "cann_us" not in row and "CANN" not in text
+
+
+def test_the_backward_kernels_and_their_launchs_own_work(command, tmp_path):
+    status, (row,), _ = command("bench", write_scaled(tmp_path / "scaled"), "--backward", "--json", "-")
+    matrix = 8 * 32 * 4
+    assert (status, row["op"], row["launches"]) == (0, "scaled_backward", 2)
+    assert (row["bytes"], row["copied_bytes"], row["traffic_bytes"]) == (6 * matrix, 5 * matrix, 11 * matrix)
+
+
+def test_bench_times_no_wrong_kernel(command, own_sample):
+    folder = own_sample("wrong", powers="pypto.abs(block)")
+    status, (row,), _ = command("bench", folder, "--shape", "64x64", "--json", "-")
+    assert status == 1 and not row["passed"] and "cycles" not in row
+
+
+def test_a_kernel_that_does_not_compile_is_a_failed_row(command, own_sample):
+    folder = own_sample("huge", space="Space(Tiling(200, 512, 200, 512, 1))")
+    status, (row,), _ = command("bench", folder, "--shape", "200x512", "--json", "-")
+    assert status == 1 and not row["passed"] and "estimate_us" not in row
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--shape", "0x4"], "nothing to time"),
+        (["--case", "matrix", "--case", "rank_3", "--timeline", "t.png"], "one case"),
+        (["--case", "matrix", "--case", "tall"], "No case is named 'tall' in sim mode. The cases: matrix, rank_3."),
+        (["--case", "matrix", "--shape", "4x4"], "not both"),
+        (["--bandwidth", "nan"], "above 0"),
+    ],
+)
+def test_bad_usage(command, own_sample, flags, message):
+    status, _, text = command("bench", own_sample("mine"), *flags)
+    assert status == 2 and message in text
