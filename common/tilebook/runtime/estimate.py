@@ -77,7 +77,7 @@ def _rehearse(operator: Operator, arguments: Arguments) -> tuple[list[KernelCall
         with fullness.counting() as tally, warnings.catch_warnings():
             warnings.simplefilter("ignore", emu.KernelWarning)
             emu.run_kernel(kernel, args, kwargs)
-        calls.append(KernelCall(kernel, args, kwargs, emu.run_kernel))
+        calls.append(KernelCall(kernel, args, kwargs))
         tallies.append(tally)
 
     def launch(*values: Any) -> None:
