@@ -47,9 +47,11 @@ def cube_depths(tile_rows: int, tile_columns: int, depth: int, itemsize: int, l1
     step = min(round_up(depth, align), half_l0 // (max(tile_rows, tile_columns) * itemsize) // align * align)
     steps, room = ceil_div(depth, step), l1_kb * chip.KB // (step * itemsize)
     narrow, wide = sorted((tile_rows, tile_columns))
-    narrow_steps = max(min(room // 2 // narrow, steps), 1)
-    wide_steps = max(min((room - narrow_steps * narrow) // wide, steps), 1)
-    left, right = (narrow_steps, wide_steps) if tile_rows <= tile_columns else (wide_steps, narrow_steps)
+    # The narrower operand's load is the deeper. PyPTO wants it to be a multiple of the other's, or the whole depth.
+    pairs = [(times * (room // (times * narrow + wide)), room // (times * narrow + wide)) for times in (1, 2, 4, 8)]
+    pairs.append((steps, (room - steps * narrow) // wide))
+    loads = {ceil_div(steps, a) + ceil_div(steps, b): [min(a, steps), min(b, steps)] for a, b in pairs[::-1] if b > 0}
+    left, right = loads[min(loads)][:: 1 if tile_rows <= tile_columns else -1]
     return [step, left * step, right * step]
 
 
