@@ -3,12 +3,15 @@
 Importing this package loads neither torch nor pypto, so that `tilebook doctor` works where they are broken.
 """
 
+import sys
 from typing import NoReturn
 
+from tilebook import moved
 from tilebook.contract.loading import adopt_script
 
 __version__ = "0.1.0"
 
+sys.meta_path.append(moved.Finder())
 adopt_script()
 
 

@@ -29,7 +29,8 @@ def files(folder):
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_a_copy_passes_at_once_under_its_own_name(sample, capsys):
     assert new("mine", "--from", sample) == 0
-    assert files("mine") == ["README.md", "mine.py", "spec.py"]
+    assert {"README.md", "mine.py", "spec.py"} <= set(files("mine"))
+    assert [file for file in files("mine") if sample in file or "_cuda" in file] == []
     said = capsys.readouterr().out
     assert "mine/spec.py:" in said
     assert "mine/mine.py:" in said
@@ -39,8 +40,18 @@ def test_a_copy_passes_at_once_under_its_own_name(sample, capsys):
 
     assert main("mine/mine.py", ["--run_mode", "emu", "--json", "rows.json"]) == 0
     originals = [op.name for op in catalog.select(sample)]
-    expected = {"mine"} if len(originals) == 1 else {f"mine_{name}" for name in originals}
+    expected = {"mine"} if len(originals) == 1 else {"mine" if name == sample else f"mine_{name}" for name in originals}
     assert {row["op"] for row in json.loads(Path("rows.json").read_text())} == expected
+
+
+def test_by_default_it_is_one_short_operator_that_passes_in_sim():
+    assert new("mine") == 0
+    assert len(Path("mine/mine.py").read_text().splitlines()) <= 40
+
+    from tilebook.cli.sample import main
+
+    assert main("mine/mine.py", ["--run_mode", "sim", "--dtype", "bf16", "--json", "rows.json"]) == 0
+    assert [(row["op"], row["notes"]) for row in json.loads(Path("rows.json").read_text())] == [("mine", [])]
 
 
 def test_the_commands_that_it_prints_work(host, capsys):
@@ -55,11 +66,14 @@ def test_the_commands_that_it_prints_work(host, capsys):
     assert host.python("-c", use, **{name: value}).stdout == "tensor([-1.,  3.])\n"
 
 
-def test_the_triton_kernel_comes_on_request_and_passes(host):
+@pytest.mark.parametrize("source", [[], ["--from", "swiglu"]])
+def test_the_triton_kernel_comes_on_request_and_passes(source):
     pytest.importorskip("triton")
-    assert new("mine", "--from", "swiglu", "--cuda") == 0
-    done = host.python("mine/mine_cuda.py", "mine_swiglu", "--shape", "3x50", TRITON_INTERPRET=1)
-    assert done.returncode == 0, done.text
+    assert new("mine", *source, "--cuda") == 0
+
+    from tilebook.cli.sample import main
+
+    assert main("mine/mine_cuda.py", ["--shape", "3x50"]) == 0
 
 
 def test_a_copy_of_a_copy_does_not_pile_up_names():
@@ -74,7 +88,7 @@ def test_at_a_checkouts_root_it_goes_into_samples(checkout, monkeypatch, capsys)
     monkeypatch.chdir(checkout)
     assert new("mine") == 0
     assert checkout / "samples/mine" in catalog.all_samples()
-    assert "export" not in capsys.readouterr().out
+    assert "export TILEBOOK" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

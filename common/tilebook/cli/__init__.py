@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tilebook import __version__
 from tilebook.errors import plainly
 
-COMMANDS = ("check", "bench", "tune", "run", "new", "doctor")
+COMMANDS = ("check", "bench", "tune", "run", "new", "export", "doctor")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -4,6 +4,7 @@ import copy
 import difflib
 import functools
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -117,6 +118,18 @@ def kernel_file(folder: Path, cuda: bool = False, backward: bool = False) -> Pat
     return min(launching, key=lambda path: len(path.name), default=None)  # softmax.py, not softmax_v2.py
 
 
+def files_of(folder: Path, cuda: bool = True) -> list[Path]:
+    """The sample's spec and kernel files, and the siblings that they import."""
+    kinds = [(triton, backward) for triton in (False, True)[: 1 + cuda] for backward in (False, True)]
+    files = [folder / "spec.py", *filter(None, (kernel_file(folder, *kind) for kind in kinds))]
+    for file in files:  # which grows
+        imports = re.findall(rb"^\s*from \.(?:(\w+) import| import ([\w, ]+))", file.read_bytes(), re.MULTILINE)
+        for name in re.findall(rb"\w+", b" ".join(b"".join(each) for each in imports)):
+            if (sibling := folder / f"{name.decode()}.py").is_file() and sibling not in files:
+                files.append(sibling)
+    return files
+
+
 def file_of(operator: "Operator", cuda: bool = False) -> Path | None:
     """The file that the operator's launch comes from."""
     if operator.file and kind_of(operator.file) == (cuda, operator.is_backward):
@@ -126,7 +139,12 @@ def file_of(operator: "Operator", cuda: bool = False) -> Path | None:
 
 @functools.cache
 def launcher(operator: "Operator", cuda: bool = False) -> Callable[..., None]:
-    """The sample's `launch_<name>`, else its `launch`. It fills the outputs: launch(*outputs, *arguments)."""
+    """Fills the outputs: launch(*outputs, *arguments)."""
+    return operator.adapt(entry_function(operator, cuda))
+
+
+def entry_function(operator: "Operator", cuda: bool = False) -> Callable[..., None]:
+    """The sample's `launch_<name>`, else its `launch`."""
     path = file_of(operator, cuda)
     if path is None:
         missing = f"{operator.folder / operator.folder.name}{'_backward' * operator.is_backward}{'_cuda' * cuda}.py"
@@ -140,4 +158,4 @@ def launcher(operator: "Operator", cuda: bool = False) -> Callable[..., None]:
     function = getattr(module, own, None) or getattr(module, operator.entry, None)
     if function is None:
         raise SetupError(f"{path} must define {own}() or {operator.entry}().")
-    return operator.adapt(function)
+    return function

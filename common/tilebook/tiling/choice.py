@@ -64,7 +64,7 @@ class Tunable(Generic[T]):
 
     def __call__(self, *problem: Any) -> T:
         forced = (force := _forced.get()) and force(self, problem)
-        tiling, origin = (forced, "forced") if forced else self._stored(problem) or (self.by_rule(*problem), "rule")
+        tiling, origin = (forced, "forced") if forced else self.stored(problem) or (self.by_rule(*problem), "rule")
         if (requests := _observed.get()) is not None:
             requests.append(Request(self, problem, tiling, origin, chip.current()))
         return tiling
@@ -89,7 +89,7 @@ class Tunable(Generic[T]):
         tiling = dataclasses.replace(rule, **values)
         return tiling if space.fits(tiling) else None
 
-    def _stored(self, problem: Problem) -> tuple[T, str] | None:
+    def stored(self, problem: Problem) -> tuple[T, str] | None:
         operator, entries = _operator.get(), store.in_use()
         if operator is None or not entries:
             return None

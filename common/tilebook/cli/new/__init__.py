@@ -1,4 +1,4 @@
-"""Start a new operator: copy a sample into a folder of its own, which passes at once.
+"""Start a new operator: a folder of its own, from a template or a sample, which passes at once.
 
 The places to edit are marked `# EDIT:`. Nothing is written if the folder exists or the name cannot be used.
 """
@@ -13,7 +13,7 @@ from tilebook.contract import catalog
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", help="the operator's name, such as rms_norm")
     parser.add_argument(
-        "--from", dest="source", metavar="SAMPLE", default="softmax", help="a sample or a folder (default: softmax)"
+        "--from", dest="source", metavar="SAMPLE", help="a sample or a folder (default: a small elementwise operator)"
     )
     parser.add_argument(
         "--dir",

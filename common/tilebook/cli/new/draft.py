@@ -20,24 +20,26 @@ class Draft:
     files: dict[str, str]
 
 
-def of(name: str, source: str, with_cuda: bool) -> Draft:
-    """Only the contract and the kernel are copied. Figures and pictures would be untrue after the first edit."""
+def of(name: str, source: str | None, with_cuda: bool) -> Draft:
+    """Only the code is copied. Figures and pictures would be untrue after the first edit."""
     names.require_usable(name)
     folder = _source_folder(source)
-    originals = {"spec.py": folder / "spec.py"}
-    for cuda in (False, True) if with_cuda else (False,):
-        if (kernel := catalog.kernel_file(folder, cuda)) is None:
-            raise SetupError(
-                f"{folder} has no {'Triton kernel. Drop --cuda' if cuda else 'PyPTO kernel. Copy another'}."
-            )
-        originals[f"{name}{'_cuda' * cuda}.py"] = kernel
+    kernels = [catalog.kernel_file(folder, cuda) for cuda in (False, True)]
+    if kernels[0] is None or (with_cuda and kernels[1] is None):
+        raise SetupError(
+            f"{folder} has no {'Triton kernel. Drop --cuda' if kernels[0] else 'PyPTO kernel. Copy another'}."
+        )
+    originals = {_renamed(path, kernels[0].stem, name): path for path in catalog.files_of(folder, with_cuda)}
     try:
         files = {file: path.read_text(encoding="utf-8-sig") for file, path in originals.items()}
         files["spec.py"], renamed = _rename_operators(files["spec.py"], name, folder)
     except (OSError, SyntaxError, ValueError) as error:
         raise SetupError(f"Cannot read the sample in {folder}: {error}. Mend it, or copy another.") from None
 
-    words = {f"launch_{old}": f"launch_{new}" for old, new in renamed.items()}
+    words = {
+        f"{entry}_{old}": f"{entry}_{new}" for old, new in renamed.items() for entry in ("launch", "launch_keeping")
+    }
+    words |= {f"from .{path.stem} import": f"from .{Path(file).stem} import" for file, path in originals.items()}
     words |= {path.name: file for file, path in originals.items()}
     pattern = re.compile(rf"\b(?:samples/{re.escape(folder.name)}/)?({'|'.join(map(re.escape, words))})\b")
     files = {file: pattern.sub(lambda found: words[found[1]], text) for file, text in files.items()}
@@ -62,9 +64,16 @@ def write(draft: Draft, parent: Path, readme: str) -> Path:
     return folder
 
 
-def _source_folder(source: str) -> Path:
-    """A folder, a sample, or the sample that holds an operator."""
-    path = Path(source).expanduser()
+def _renamed(path: Path, old: str, new: str) -> str:
+    cuda, backward = kind = catalog.kind_of(path)
+    if path == catalog.kernel_file(path.parent, *kind):
+        return f"{new}{'_backward' * backward}{'_cuda' * cuda}.py"
+    return new + path.name.removeprefix(old) if path.name.startswith(f"{old}_") else path.name
+
+
+def _source_folder(source: str | None) -> Path:
+    """A folder, a sample, or the sample that holds an operator. By default, the template beside this file."""
+    path = Path(__file__).with_name("elementwise") if source is None else Path(source).expanduser()
     if os.path.isfile(path / "spec.py"):
         return path.resolve()
     samples = catalog.all_samples()
@@ -85,7 +94,7 @@ def _rename_operators(spec: str, name: str, folder: Path) -> tuple[str, dict[str
     lines = spec.encode().splitlines(keepends=True)  # the tree's columns count bytes
     for node in reversed(literals):
         old = str(node.value)
-        new = name if len(literals) == 1 else f"{name}_{old.removeprefix(f'{folder.name}_')}"
+        new = name if len(literals) == 1 or old == folder.name else f"{name}_{old.removeprefix(f'{folder.name}_')}"
         line = lines[node.lineno - 1]
         lines[node.lineno - 1] = line[: node.col_offset] + f'"{new}"'.encode() + line[node.end_col_offset :]
         renamed = {old: new} | renamed

@@ -21,6 +21,9 @@ def readme(draft: Draft) -> str:
         if f"{name}_cuda.py" in draft.files
         else f"A Triton kernel is optional: add `{name}_cuda.py` with the same launch functions."
     )
+    backward = (
+        f"| `{name}_backward.py` | the gradients' kernel. To go without, delete it and the spec's `backward=` |\n"
+    ) * (f"{name}_backward.py" in draft.files)
     return f"""\
 # {name}
 
@@ -30,7 +33,7 @@ A copy of the {draft.source} sample. It computes the same until you edit the pla
 |---|---|
 | `spec.py` | the arguments and their checks, the reference, the cases |
 | `{name}.py` | the PyPTO kernel's formula, then its tiling |
-
+{backward}
 {cuda}
 
 In this folder:
@@ -40,6 +43,7 @@ python3 {name}.py  # check the quick cases; --all checks every case
 python3 {name}.py --run_mode emu  # print(tile) and breakpoint() work inside the kernel
 tilebook bench .  # time the benchmark cases
 tilebook tune . --shape SHAPE  # search the tilings for a shape of yours, and keep the best
+tilebook export .  # one file that needs only torch and pypto
 ```
 
 From PyTorch:

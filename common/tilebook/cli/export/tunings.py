@@ -1,0 +1,60 @@
+"""Writes the user's tuned tilings into an exported rule."""
+
+import ast
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from tilebook.cli.export.text import Text
+from tilebook.contract.dtypes import parse_dtype
+from tilebook.contract.operator import Operator
+from tilebook.tiling import chip, choice, store
+
+
+def chip_for(operators: Sequence[Operator], name: str | None) -> chip.Chip:
+    """The named chip; else the one on which these operators were tuned; else the one that the host models."""
+    names = {f"{operator.name}{suffix}" for operator in operators for suffix in ("", "_backward")}
+    measured = sorted({e["chip"] for e in store.read() if e["basis"] == "measured" and e["operator"] in names})
+    if name:
+        return chip.named(name)._replace(device_name=next((m for m in measured if name.upper() in m.upper()), None))
+    known = measured and measured[0].removeprefix("Ascend") in chip.CUBE_CORES_OF
+    return (chip.named(measured[0]) if known else chip.current())._replace(device_name=next(iter(measured), None))
+
+
+def stored_for(rule: choice.Tunable[Any], function: ast.FunctionDef, operators: Sequence[str]) -> dict[Any, Any]:
+    """The tilings that calls take from the store, by their problem. Its dynamic sizes are powers of two."""
+    is_dtype = ["dtype" in ast.unparse(parameter) for parameter in function.args.args]
+    found = {}
+    for operator, name, dtypes, bucket in store.in_use():
+        if operator in operators and name == rule.name:
+            sizes, types = iter(bucket.split("x", is_dtype.count(False) - 1)), iter(dtypes.split(","))
+            problem = tuple(parse_dtype(next(types)) if dtype else _literal(next(sizes, "")) for dtype in is_dtype)
+            with choice.launching(operator):
+                if tuned := rule.stored(problem):
+                    found.setdefault(problem, tuned[0])
+    return found
+
+
+def write_into(text: Text, function: ast.FunctionDef, dynamic: int, tilings: dict[Any, Any]) -> str:
+    names = [parameter.arg for parameter in function.args.args]
+    table = f"TUNED_{function.name.removeprefix('choose_').upper()}S"
+    rounded = f", with {' and '.join(names[:dynamic])} rounded up to a power of two" * bool(dynamic)
+    rows = "".join(f"    {problem!r}: {tiling!r},\n" for problem, tiling in tilings.items())
+    key = ", ".join(f"1 << max({name} - 1, 0).bit_length()" if i < dynamic else name for i, name in enumerate(names))
+    start, first = text.lines_of(function)[0], text.lines_of(function.body[bool(ast.get_docstring(function))])[0]
+    return text.edited(
+        [
+            (
+                start,
+                start,
+                f"# Found by `tilebook tune`. By ({', '.join(names)}){rounded}.\n{table} = {{\n{rows}}}\n\n\n",
+            ),
+            (first, first, f"    if tuned := {table}.get(({key}{',' * (len(names) == 1)})):\n        return tuned\n"),
+        ]
+    )
+
+
+def _literal(text: str) -> Any:
+    with contextlib.suppress(ValueError, SyntaxError):
+        return ast.literal_eval(text)
+    return text

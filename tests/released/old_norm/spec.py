@@ -1,0 +1,51 @@
+"""The contract of RMSNorm: y = x / sqrt(mean(x²) + eps) * weight, over the last axis."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, bfloat16, float16, float32
+
+from tilebook.spec import ArgumentError, Case, Operator, Shape, last_place, require_like, require_number, require_tensor
+
+
+# EDIT: the arguments, their checks and the output's shape.
+def infer(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+    require_tensor("x", x)
+    if x.dim() == 0:
+        raise ArgumentError("x: expected shape [..., width], got a 0-d tensor")
+    require_like("weight", weight, x, x.shape[-1:])
+    require_number("eps", eps)
+    return x.new_empty(x.shape)
+
+
+# EDIT: the reference. It is called in fp64 for the right answer, and in the input's dtype as the peer.
+def reference(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], weight, eps)
+
+
+def example(shape: Shape, dtype: torch.dtype) -> dict[str, Any]:
+    return {"x": torch.randn(shape).to(dtype), "weight": torch.randn(shape[-1]).to(dtype)}
+
+
+# EDIT: the cases. The quick ones make the default run.
+CASES = [
+    Case("awkward", (183, 781), quick=True),
+    Case("eps_matters", (2, 5, 33), x=lambda x: x / 100, eps=1e-3, dtypes=(bfloat16, float16, float32), quick=True),
+    Case("squares_overflow_fp16", (7, 64), x=lambda x: 1000 * x, dtypes=(float16, bfloat16, float32), quick=True),
+    Case("long_rows", (3, 40_001)),
+    Case("transposed", (40, 40), x=lambda x: x.t()),
+    Case("empty", (0, 8)),
+    Case("llama", (2048, 4096), dtypes=[bfloat16]),
+]
+
+OPERATOR = Operator(
+    infer=infer,
+    reference=reference,
+    eager=reference,
+    bound=last_place,
+    example=example,
+    cases=CASES,
+    benchmarks=CASES[-1:],
+    flops=lambda x, **_: 4 * x.numel(),
+)
