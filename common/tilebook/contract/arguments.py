@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from tilebook.contract.dtypes import FLOATS
+from tilebook.contract.dtypes import FLOATS, dtype_name
 from tilebook.errors import ArgumentError, ArgumentTypeError, DimensionError, DtypeError
 
 
 def require_dtype(name: str, dtype: Any, allowed: Sequence[torch.dtype]) -> None:
     if dtype not in allowed:
-        raise DtypeError(f"{name}: expected a dtype among {', '.join(map(str, allowed))}, got {dtype}")
+        raise DtypeError(f"{name}: expected a dtype among {', '.join(map(dtype_name, allowed))}, got {dtype}")
 
 
 def _require_dense_tensor(name: str, value: Any) -> None:
