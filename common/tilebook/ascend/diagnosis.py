@@ -1,12 +1,14 @@
 """Turns PyPTO's exception chains, C++ stacks and logs into one message: the kernel's line, the cause and the fix."""
 
 import inspect
+import linecache
 import re
 import traceback
 from types import CodeType
 from typing import NamedTuple
 
 from tilebook.ascend.devicecode import DeviceCode
+from tilebook.ascend.rules import Breach
 from tilebook.tiling import chip
 
 _NOT_THE_USERS = ("pypto.", "tilebook.", "contextlib.")
@@ -65,6 +67,14 @@ def explain(code: CodeType, failure: Failure, log: str) -> str:
     hint = "".join(f" {fix}" for pattern, fix in _HINTS.items() if re.search(pattern, cause))
     # The passes name no source line. A tile's fault is that of its setter.
     return f"{place(code, line or _tile_line(code, cause))}: {cause}{hint}{_overflow(log)}"
+
+
+def breaking(code: CodeType, line: str | None, breach: Breach) -> str:
+    """The error for generated code that breaks one of the chip's rules."""
+    file, _, number = (line or ":0").rpartition(":")
+    source = linecache.getline(file, int(number)).strip()
+    problem = f"{place(code, line)}: this becomes {breach.instruction.name} in the device code, and {breach.problem}."
+    return "\n".join(filter(None, [problem, source and f"    {source}", f"Fix: {breach.fix}"]))
 
 
 def spilling(code: CodeType, device: DeviceCode) -> str:

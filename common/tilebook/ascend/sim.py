@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tilebook.ascend import devicecode, diagnosis, private
+from tilebook.ascend import devicecode, diagnosis, private, rules
 from tilebook.ascend.compiler import Compiled, KernelCall, compiled
 from tilebook.errors import KernelError, UnsupportedError
 
@@ -117,6 +117,11 @@ def _first_graph_values(call: KernelCall) -> Values:
 
 def _check_device_code(call: KernelCall, result: Compiled) -> list[str]:
     code = devicecode.read(result.folder)
+    if not code.instructions:
+        raise KernelError(f"{diagnosis.place(call.code)}: PyPTO generated no device code. Does it write any output?")
+    if breach := next(rules.breaches(code.instructions), None):
+        line = devicecode.source_line(result.folder, breach.instruction)
+        raise KernelError(diagnosis.breaking(call.code, line, breach))
     return [f"warning: {diagnosis.spilling(call.code, code)}"] if code.spills else []
 
 

@@ -1,0 +1,203 @@
+"""What an Atlas A2/A3 has instructions for: the dtypes, layouts and sizes that each of PyPTO's tile operations takes.
+
+The rules are those of pto-isa 9.0.0, the headers that the device compiler builds PyPTO's code with. Most breaches fail
+that compile. Some match no branch there and silently do nothing, or the wrong thing. PyPTO itself checks few of them.
+"""
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tilebook.ascend.devicecode import Instruction, Operand
+from tilebook.tiling.chip import ALIGN_BYTES
+
+FLOATS = "fp32 fp16"
+NUMBERS = f"{FLOATS} int32 int16"
+WORDS = f"{NUMBERS} bf16 uint32 uint16"  # all of 2 or 4 bytes
+NARROW = f"{WORDS} int8 uint8 bool"  # all of at most 4 bytes
+STORED = f"{NARROW} int64 uint64"
+
+
+def _by_name(*rows: tuple[str, str]) -> dict[str, list[str]]:
+    return {name: dtypes.split() for names, dtypes in rows for name in names.split()}
+
+
+# The dtypes of an operation's result. Its operands have the same. A name that ends in S takes a scalar.
+RESULTS = _by_name(
+    ("TAdd TSub TMul TMax TMin TAddS TSubS TMulS TDivS TMaxS TMinS TReciprocal TRelu TTriUL TRange", NUMBERS),
+    ("TRowSumSingle TRowMaxSingle TRowMinSingle TRowProdSingle", NUMBERS),  # reductions along the last axis
+    ("TRowSumLine TRowMaxLine TRowMinLine TRowProdLine", NUMBERS),  # along another
+    ("TPairSum TPairMax TPairMin TPairProd", NUMBERS),  # across tiles
+    ("TDiv TExp TLog TSqrt TRsqrt TAbs TLReLU TPRelu TExpandExpDif", FLOATS),
+    ("TBitSort TMrgSort TTiledMrgSort TTwoTileMrgSort", FLOATS),
+    ("TMod TModS TCeil TFloor TTrunc", "fp32"),
+    ("TRemainder TRemainderS TRemainderRS TPow", "fp32 int32"),
+    ("TSign", f"{NUMBERS} int8"),
+    ("TBitwiseAnd", "int16 uint16 int8 uint8 bool fp16"),
+    ("TBitwiseOr TBitwiseXor", "int16 uint16 int8 uint8 bool"),
+    ("TBitwiseAndS TBitwiseOrS TBitwiseXorS TBitwiseNot TBitrshift TBitlshift TSBitrshift TSBitlshift", "int16 uint16"),
+    ("TBitrshiftS TBitlshiftS", "int32 int16 uint32 uint16"),
+    ("TVecDup TWhereTT TWhereTS TWhereST TWhereSS TGatherMask TExtractSingle TCopysign", WORDS),
+    ("THypot", f"{NUMBERS} bf16 int64"),
+    ("TTrans TPad TFillPad Tbrcb", NARROW),
+    ("TLoad TStore TTransMoveIn TTransMoveOut Tgather TgatherInUB TGatherInL1 TIndexPut TIndexOutcast", STORED),
+)
+# The dtypes of the operands, for operations whose result has another.
+SOURCES = _by_name(
+    ("TCompare", f"{FLOATS} int32"),
+    ("TLogicalNot", f"{FLOATS} int8 uint8 bool"),
+    ("TLogicalAnd", f"{NUMBERS} int8 uint8 bool"),
+    ("TSignbit", f"{NUMBERS} bf16 int8 uint8 bool"),
+    ("TExp2 TExpm1 TRound", f"{NUMBERS} bf16"),
+)
+CASTS = _by_name(
+    ("fp32", "fp32 fp16 bf16 int64 int32 int16"),
+    ("fp16", "fp32 int32 int16 int8 uint8 bool"),
+    ("bf16", "fp32 int32"),
+    ("int64", "fp32 int32"),
+    ("int32", "fp32 fp16 int64 int16"),
+    ("int16", FLOATS),
+    ("int8 uint8 bool", "fp16"),
+)
+SUMS = {"fp32": "fp32", "fp16": "fp32", "bf16": "fp32", "int8": "int32"}  # a matmul's operands, and what it adds up in
+LOADED_ROWS = 4095
+FRACTAL = 16  # the cube works on blocks of 16 rows by 32 bytes
+# These belong to later chips, or PyPTO's own headers lack them.
+ABSENT = ("MatmulMX", "TLoadAMX", "TLoadBMX", "TExtractMX", "TMoveND2NZ", "TLog1p")
+# These walk their tiles one element at a time, so any width will do.
+_BY_ELEMENT = ("TGcd", "TGcdS", "TscatterElementS", "TRange")
+
+
+class Breach(NamedTuple):
+    instruction: Instruction
+    problem: str
+    fix: str
+
+
+def breaches(instructions: list[Instruction]) -> Iterator[Breach]:
+    """Every way in which the instructions ask for what the chip lacks."""
+    for instruction in dict.fromkeys(instructions):
+        for rule in _existence, _dtypes, _cast, _column_operand, _comparison, _vector_sizes, _cube:
+            for problem, fix in rule(instruction):
+                yield Breach(instruction, problem, fix)
+
+
+Findings = Iterator[tuple[str, str]]  # each is a problem and its fix
+
+
+def _existence(instruction: Instruction) -> Findings:
+    if instruction.name in ABSENT or instruction.name.startswith("CAN NOT HANDLE"):
+        yield "the chip has no such operation", "build it from other operations."
+
+
+def _dtypes(instruction: Instruction) -> Findings:
+    name, operands = instruction.name, instruction.operands
+    if name in RESULTS and operands:
+        yield from _one_of(operands[0], RESULTS[name])
+    elif name in SOURCES:
+        yield from _one_of(operands[-1 if name in ("TExp2", "TExpm1", "TRound") else 1], SOURCES[name])
+    elif name == "TExpand" and instruction.options[-1] in ("2", "3"):  # along an outer axis it only copies
+        yield from _one_of(operands[0], NARROW.split())
+
+
+def _one_of(operand: Operand, allowed: list[str], case: str = "") -> Findings:
+    if operand.dtype not in allowed:
+        route = next(filter(None, (_route(operand.dtype, dtype) for dtype in allowed)), None)
+        fix = f"cast to {', then to '.join(route)} first." if route else f"use {allowed[0]}."
+        yield f"the chip has it{case} for {_listed(allowed)}, but not for {operand.dtype}", fix
+
+
+def _cast(instruction: Instruction) -> Findings:
+    if instruction.name == "TCast":
+        result, source = (operand.dtype for operand in instruction.operands[:2])
+        if result not in CASTS.get(source, ()):
+            *steps, _ = _route(source, result) or [""]
+            fix = f"go through {' and then '.join(steps)}." if steps else "use other dtypes."
+            yield f"the chip has no cast from {source} to {result}", "leave it out." if source == result else fix
+
+
+def _route(source: str, target: str) -> list[str] | None:
+    """The dtypes to cast to, one after another."""
+    for between in [], ["fp32"], ["fp16"], ["fp32", "fp16"], ["fp16", "fp32"]:
+        path = [source, *between, target]
+        if all(second in CASTS.get(first, ()) for first, second in itertools.pairwise(path)):
+            return path[1:]
+    return None
+
+
+def _column_operand(instruction: Instruction) -> Findings:
+    """Under combine_axis, an [n, 1] operand is not widened first, and the operation becomes another instruction."""
+    if {"LEFT_OPERAND", "RIGHT_OPERAND"} & {*instruction.options}:
+        for problem, _ in _one_of(instruction.operands[0], FLOATS.split(), " with an [n, 1] operand"):
+            yield problem, "widen that operand with pypto.expand_clone first, or turn combine_axis off."
+
+
+def _comparison(instruction: Instruction) -> Findings:
+    if instruction.name == "TCompare" and instruction.operands[1].dtype == "int32" and instruction.options[0] != "0":
+        yield (
+            "for int32 the chip tests equality, whichever comparison is asked for",
+            "cast to fp32 first, which is exact up to 2^24.",
+        )
+
+
+def _vector_sizes(instruction: Instruction) -> Findings:
+    tiles = [operand for operand in instruction.operands if operand.memory == "UB" and operand.shape]
+    if instruction.name == "TLoad" and tiles and (1, *tiles[0].shape)[-2] > LOADED_ROWS:
+        yield f"a load takes at most {LOADED_ROWS:,} rows, but the tile is {[*tiles[0].shape]}", "use fewer rows."
+    if instruction.name in _BY_ELEMENT:
+        return
+    for tile in tiles[:2]:
+        *_, rows, columns = 1, *tile.shape
+        # A reduction can leave, and a broadcast take, a lone column. It is stored as if it were a row.
+        is_column = columns == 1 and re.fullmatch(r"TRow\w+Single|Tbrcb", instruction.name)
+        if (rows if is_column else columns) * tile.itemsize % ALIGN_BYTES:
+            axis = "rows" if is_column else "last axis"
+            yield (
+                f"the {axis} of its {tile.dtype} tile {[*tile.shape]} must take a multiple of {ALIGN_BYTES} bytes",
+                f"make the vector tile's {axis} a multiple of {ALIGN_BYTES // tile.itemsize}.",
+            )
+
+
+def _cube(instruction: Instruction) -> Findings:
+    name, operands = instruction.name, instruction.operands
+    memories = [operand.memory for operand in operands[:2]]
+    if name == "TMatmul":
+        result, left, right, *bias = operands
+        if left.dtype != right.dtype or SUMS.get(left.dtype) != result.dtype:
+            yield (
+                f"the cube cannot multiply {left.dtype} by {right.dtype} into {result.dtype}",
+                "multiply two fp16, bf16 or fp32 operands into a float, or two int8 operands into int32.",
+            )
+        elif bias and bias[0].dtype != result.dtype:
+            yield f"it adds up in {result.dtype}, but the bias is {bias[0].dtype}", f"pass a {result.dtype} bias."
+        yield from _multiples(result, FRACTAL, FRACTAL)
+    elif name == "TExtract" and memories in (["L0A", "L1"], ["L0B", "L1"]):
+        target, source = operands[:2]
+        yield from _one_of(source, list(SUMS))
+        block = FRACTAL, ALIGN_BYTES // source.itemsize
+        is_turned = (target.memory == "L0A") == (instruction.options[0] == "1")  # on its way, in square blocks
+        yield from _multiples(source, *((max(block),) * 2 if is_turned else block))
+        yield from _multiples(target, *(block if target.memory == "L0A" else block[::-1]))
+    elif name == "TExtract" and memories[0] == "BIAS":
+        target, source = operands[:2]
+        if (source.dtype, target.dtype) not in (("fp32", "fp32"), ("fp16", "fp32"), ("int32", "int32")):
+            yield f"the cube takes no {source.dtype} bias here", "pass a bias in fp32, or in int32 for int8 operands."
+        yield from _multiples(target, 1, 2 * ALIGN_BYTES // source.itemsize)
+    elif name == "TExtract" and memories in (["UB", "L0C"], ["L1", "UB"]):
+        yield "the chip has no path between a cube core and a vector core's buffer", "pass the tile through memory."
+    elif memories[1:] == ["L0C"] and name in ("TStore", "TExtract"):
+        target, source = operands[:2]
+        allowed = {"fp32": "fp16 bf16 fp32", "int32": "fp16 int32"}.get(source.dtype, "").split()
+        if target.dtype not in allowed[: -1 if target.memory == "L1" else None]:
+            yield f"the cube cannot write its {source.dtype} sums as {target.dtype}", "choose another out_dtype."
+
+
+def _multiples(tile: Operand, *units: int) -> Findings:
+    if any(size % unit for size, unit in zip(tile.shape[-2:], units, strict=False)):
+        problem = f"a {tile.dtype} tile in {tile.memory} must be a multiple of {[*units]}, but it is {[*tile.shape]}"
+        yield problem, f"make the cube tiles' sizes multiples of {max(units)}."
+
+
+def _listed(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
