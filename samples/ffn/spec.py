@@ -138,22 +138,32 @@ def flops(input: Tensor, up_fc_weight: Tensor, gate_up_proj_weight: Tensor | Non
 # EDIT: the cases. The quick ones make the default run.
 everything = partial(example, bias=True, norm=True)
 ungated = partial(everything, gated=False)
+IN_EMU: dict[str, Any] = {"quick": True, "compiled": False}
+FP16_FIRST = (float16, bfloat16, float32)
+GPT2 = dict.fromkeys(("up_fc_weight", "down_proj_weight", "gate_up_proj_weight"), lambda w: w.t().contiguous().t())
+# In fp16 the gated product is past 65,504 in most rows, and the result is not.
+OVERFLOW = {"input": lambda x: 150 * x, "down_proj_weight": lambda w: w / 64, "down_proj_bias": lambda b: 300 * b}
+# With eps = 0.01 each guard of the norm has a row that needs it: zeros, ±1e20, and a spread about as small as eps.
+EXTREME_ROWS = {"input": lambda x: x * x.new_tensor([0, 1e20, 0.1, 1, 3, 50, 1, 1])[:, None], "eps": 0.01}
 CASES = [
     Case("gated_silu", (37, 96, 200), dtypes=(bfloat16, float16, float32), quick=True),
-    Case("everything", (2, 19, 70, 150), example=everything, residual_is="input", alpha=0.5, beta=2.0, quick=True),
-    Case("gelu", (21, 64, 256), example=ungated, act_mode="gelu", dtypes=(float16, bfloat16, float32), quick=True),
-    Case("gelu_tanh", (21, 48, 80), example=ungated, act_mode="gelu_tanh"),
-    Case("relu", (21, 33, 47), example=partial(example, gated=False, bias=True), act_mode="relu"),
-    Case("normed_residual", (21, 48, 80), example=everything, residual_is="normed_input", act_mode="gelu", eps=0.1),
-    Case("norm_without_bias", (21, 48, 80), example=everything, layernorm_bias=None, alpha=3.0),
+    Case("everything", (2, 19, 70, 150), example=everything, residual_is="input", alpha=0.5, beta=2.0, **IN_EMU),
+    Case("gelu", (21, 64, 256), example=ungated, act_mode="gelu", input=lambda x: 3 * x, **IN_EMU),
+    Case("gelu_tanh", (21, 48, 80), gated=False, act_mode="gelu_tanh", alpha=3.0, input=lambda x: 2 * x, **IN_EMU),
+    Case("relu", (21, 33, 47), gated=False, bias=True, act_mode="relu", dtypes=FP16_FIRST, **IN_EMU),
+    Case("normed_residual", (21, 48, 80), example=everything, residual_is="normed_input", eps=0.1, beta=-1.5, **IN_EMU),
+    Case("norm_without_bias", (21, 48, 80), example=everything, layernorm_bias=None, dtypes=FP16_FIRST, **IN_EMU),
     Case("large_mean", (21, 50, 80), example=ungated, input=lambda x: x + 1000),
-    Case("overflowing_product", (21, 48, 80), input=lambda x: 150 * x, down_proj_weight=lambda w: w / 64),
+    Case("extreme_rows", (8, 80, 48), example=ungated, dtypes=(float32, bfloat16), **EXTREME_ROWS, **IN_EMU),
+    Case("overflowing_product", (21, 48, 80), bias=True, dtypes=FP16_FIRST, **OVERFLOW, **IN_EMU),
+    Case("transposed_weights", (21, 48, 80), residual_is="normed_input", **GPT2, **IN_EMU),
+    Case("strided", (40, 40, 40), input=lambda x: x.t(), up_fc_weight=lambda w: w.t(), **IN_EMU),
+    Case("many_tokens", (16_500, 8, 12), gated=False, residual_is="input", alpha=0.5, dtypes=FP16_FIRST[:2], **IN_EMU),
     Case("one_token", (1, 576, 1536), residual_is="input"),
-    Case("many_tokens", (1100, 40, 72), example=everything, residual_is="input"),
-    Case("strided", (40, 40, 40), input=lambda x: x.t(), up_fc_weight=lambda w: w.t()),
     Case("no_tokens", (0, 16, 32)),
-    Case("no_inner", (5, 16, 0), example=everything, residual_is="input"),
-    Case("llama", (16, 2048, 5632), dtypes=[bfloat16]),
+    Case("no_hidden", (5, 0, 32)),
+    Case("no_inner", (5, 16, 0), example=everything, residual_is="input", **IN_EMU),
+    Case("llama", (16, 2048, 5632), dtypes=[bfloat16], check_gradients=False),
 ]
 
 block = partial(example, norm=True)

@@ -66,12 +66,13 @@ def spread_matmul(rows: int, depth: int, width: int, itemsize: int) -> Space[Cub
     (rule,) = cube_tilings(rows, [(depth, width, 1)], itemsize)
     align = _alignment(itemsize)
     sizes = [size for size in (16, 32, 64, 96, 128, 160, 176, 192, 208, 240, 256) if size % align == 0]
+    third, sixth = (min(round_up(ceil_div(size, parts), align), 128) for size, parts in ((rows, 3), (width, 6)))
     return Space(
         rule,
         others=[dataclasses.replace(rule, l1_kb=L1_KB // 2)],
         vary={"merge": range(1, _MOST_MERGED + 1), "tile_columns": sizes, "tile_rows": sizes, "tasks": (1, 2, 4, 8)},
         fits=lambda t: cube_tile_fits(t.tile_rows, t.tile_columns, itemsize, t.l1_kb),
-        small=CubeTiling(align, align, 2, 1),
+        small=CubeTiling(third, sixth, 2, ceil_div(width, 6 * sixth)),
     )
 
 
