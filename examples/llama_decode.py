@@ -1,4 +1,4 @@
-"""Decode with a randomly initialised Llama of real width, before and after its MLPs are swapped for ours.
+"""Decode with a randomly initialised Llama of real width, before and after it is put on our kernels.
 
     python3 examples/llama_decode.py
 
@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig, LlamaF
 
 from tilebook import ops
 from tilebook.contract.dtypes import parse_dtype
-from tilebook.nn import swap_mlps
+from tilebook.nn import swap_all
 
 HEAD_WIDTH = 128
 FP32_TOLERANCE = 5e-5  # of the largest logit
@@ -53,9 +53,9 @@ def build(args: argparse.Namespace) -> Any:
 
 
 def swapped(model: Any) -> Any:
-    """A second model on the very same weights, with our MLPs."""
+    """A second model on the very same weights, on our kernels."""
     ours = copy.deepcopy(model, memo={id(weight): weight for weight in model.parameters()})
-    swap_mlps(ours)
+    swap_all(ours)
     return ours
 
 
@@ -74,6 +74,7 @@ def check_fp32(model: Any, prompt: Tensor, tokens: Tensor, logits: Tensor) -> bo
     ours, steps = swapped(model), tokens.shape[1]
     with ops.track() as calls:
         our_tokens, our_logits = decode(ours, prompt, steps)
+    calls = [call for call in calls if call.operator == "ffn"]
     same, expected_calls = int((our_tokens == tokens).sum()), model.config.num_hidden_layers * steps
     error = float((our_logits - logits).abs().max() / logits.abs().max())
     print(

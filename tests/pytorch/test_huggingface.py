@@ -13,6 +13,7 @@ from tilebook import ops
 from tilebook.contract import catalog
 from tilebook.errors import UnsupportedError
 from tilebook.nn import swap_mlps
+from tilebook.pytorch import modules
 from tilebook.pytorch.huggingface import LLAMA_FAMILY
 
 transformers = pytest.importorskip("transformers", reason="needs transformers: pip install '.[models]'")
@@ -129,34 +130,30 @@ def test_an_unknown_model_and_a_second_swap_change_nothing():
         assert reason in report.left_alone[MLPS[0]]
 
 
-def test_an_adapter_added_after_the_swap_is_not_skipped_in_silence():
+def test_an_adapter_added_after_the_swap_is_honoured():
     model = llama()
+    untouched, adapter = copy.deepcopy(model), Adapted(32, 48)
     swap_mlps(model)
-    model.get_submodule(MLPS[0]).up_proj = Adapted(32, 48)
-    with pytest.raises(UnsupportedError, match="Merge adapters"):
-        model(TOKENS)
+    model.get_submodule(MLPS[0]).up_proj = untouched.get_submodule(MLPS[0]).up_proj = adapter
+    with pytest.warns(match="up_proj has a hook, an adapter"):
+        assert_near(model(TOKENS).logits, untouched(TOKENS).logits)
 
 
 @pytest.mark.parametrize(
-    ("name", "layers"), [("HuggingFaceTB/SmolLM2-135M-Instruct", 30), ("distilbert/distilgpt2", 6)]
+    ("name", "calls"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "122 rms_norm, 242 linear, 60 rope, 120 attention, 60 ffn"),
+        ("distilbert/distilgpt2", "12 ffn, 2 linear"),
+    ],
+    ids=["smollm2", "gpt2"],
 )
-def test_a_pretrained_model_says_the_same_through_the_pypto_kernel(name, layers, cpu, monkeypatch):
+def test_a_pretrained_model_says_the_same_through_the_pypto_kernels(name, calls, cpu, capsys):
     try:
         transformers.AutoConfig.from_pretrained(name)
     except OSError:
         pytest.skip(f"{name} cannot be downloaded here")
-    emu = importlib.import_module("tilebook.emu")
-    ffn_kernel = catalog.import_file(catalog.kernel_file(ops.ffn.operator.folder)).ffn_kernel
-    runs, run_kernel = collections.Counter(), emu.run_kernel
-
-    def counted(kernel, args, kwargs):
-        assert kernel is ffn_kernel
-        runs[float(args[1].sum())] += 1  # each MLP has its own weights; GPT-2's arrive as copies
-        run_kernel(kernel, args, kwargs)
-
-    monkeypatch.setattr(emu, "run_kernel", counted)
-    assert import_example("pretrained_model").main(["--model", name, "--tokens", "4"]) == 0
-    assert list(runs.values()) == [4] * layers
+    assert import_example("pretrained_model").main(["--model", name, "--tokens", "2"]) == 0
+    assert calls in capsys.readouterr().out
 
 
 SMALL_LLAMA = ["--hidden=128", "--inner=192", "--layers=2", "--vocabulary=99", "--prompt=5", "--tokens=3", "--rounds=1"]
@@ -174,7 +171,7 @@ def test_the_decoding_example_passes(llama_decode, device):
 
 def test_the_decoding_example_fails_when_gate_and_up_are_swapped(llama_decode, device, monkeypatch):
     ffn = ops.ffn
-    monkeypatch.setattr(ops, "ffn", lambda x, up, a, down, b, gate, c, **kw: ffn(x, gate, a, down, b, up, c, **kw))
+    monkeypatch.setattr(modules, "ffn", lambda x, up, a, down, b, gate, c, **kw: ffn(x, gate, a, down, b, up, c, **kw))
     assert llama_decode.main([*SMALL_LLAMA, f"--device={device}"]) == 1
 
 

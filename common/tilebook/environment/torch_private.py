@@ -49,7 +49,19 @@ def without_autocast() -> contextlib.AbstractContextManager[Any]:
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks)
+
+
+def layout_hooks(module: torch.nn.Module) -> list[Any]:
+    """The hooks before and after `forward` that tensor parallelism gave the module, if it has those and no others."""
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    ours = [hook for hook in hooks if getattr(hook, "__module__", "") == "torch.distributed.tensor._api"]
+    return ours if len(hooks) == len(ours) == 2 and not (module._backward_hooks or module._backward_pre_hooks) else []
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    """Grows with each write in place. A tensor made in inference mode does not count them."""
+    return None if tensor.is_inference() else tensor._version
 
 
 def compile_error() -> type[Exception]:

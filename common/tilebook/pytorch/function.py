@@ -10,9 +10,9 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from tilebook.contract.operator import Arguments, Launch, Operator
-from tilebook.environment.torch_private import in_forward_mode, is_watched
+from tilebook.environment.torch_private import in_autocast, in_forward_mode, is_watched
 from tilebook.errors import TilebookError, UnsupportedError
-from tilebook.pytorch import library
+from tilebook.pytorch import autocast, library
 from tilebook.pytorch.binding import binder
 from tilebook.runtime.call import call
 
@@ -40,6 +40,8 @@ def make_function(operator: Operator, name: str, kernel_map: Mapping[str, Launch
     """Register torch.ops.tilebook.<name> and return a function for it, with the signature of the spec's `infer`."""
     plain_op, autograd = library.register(operator, name, kernel_map)
     bind = binder(operator, keyword_only=True)
+    family = name.partition("__")[0]  # a Plan's variant behaves as its operator does
+    cast = autocast.RULES.get(family)
     is_factory = library.is_factory(operator)
     device_at = operator.parameters.index("device") if is_factory and "device" in operator.parameters else None
 
@@ -50,6 +52,12 @@ def make_function(operator: Operator, name: str, kernel_map: Mapping[str, Launch
         return results[0] if autograd.count == 1 else results[: autograd.count]
 
     def dispatch(arguments: Arguments) -> Any:
+        if cast is not None and in_autocast():
+            arguments = tuple(cast(arguments))
+        if any(type(value).__name__ == "DTensor" for value in arguments):
+            from tilebook.pytorch import distributed  # which takes most of a second to import
+
+            return distributed.call(function, family, operator, arguments)
         if device_at is not None:
             arguments = _with_device(arguments, device_at)
         if operator.changes and torch.is_grad_enabled():

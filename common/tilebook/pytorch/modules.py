@@ -1,15 +1,17 @@
 """torch.nn modules that run our operators."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tilebook.environment.torch_private import in_autocast
-from tilebook.errors import UnsupportedError
+from tilebook.environment import torch_private
+from tilebook.errors import ArgumentError, UnsupportedError
+from tilebook.pytorch.autocast import lowered
 from tilebook.pytorch.registry import shipped
 
-ffn, prelu = shipped("ffn"), shipped("prelu")
+ffn, prelu, rms_norm, linear = (shipped(name) for name in ("ffn", "prelu", "rms_norm", "linear"))
 
 
 class FeedForward(nn.Module):
@@ -47,11 +49,18 @@ class FeedForward(nn.Module):
         ffn(empty, empty, None, empty, None, None, None, None, None, act_mode, self.residual, eps, alpha, beta)
 
     def forward(self, input: Tensor) -> Tensor:
-        norm = self.norm
-        tensors = [*parameters_of(self.up), *parameters_of(self.down), *parameters_of(self.gate)]
-        tensors += parameters_of(norm, nn.LayerNorm)
-        eps = 0.0 if norm is None else norm.eps
-        return ffn(*autocast(input, *tensors), self.act_mode, self.residual, eps, self.alpha, self.beta)
+        layers: list[Any] = [self.up, self.down, self.gate, self.norm]
+        for layer, kind in zip(layers, (nn.Linear, nn.Linear, nn.Linear, nn.LayerNorm), strict=True):
+            if layer is not None and not is_plain(layer, kind):
+                raise UnsupportedError(
+                    f"The fused kernel reads a plain {kind.__name__}'s weights, and would skip the hook or the forward "
+                    f"of this {type(layer).__name__}. Merge adapters, such as LoRA, into the weights, and put hooks on "
+                    "the FeedForward itself."
+                )
+        weights = [None if layer is None else getattr(layer, part) for layer in layers for part in ("weight", "bias")]
+        eps = 0.0 if self.norm is None else self.norm.eps
+        options = {"act_mode": self.act_mode, "residual_is": self.residual, "alpha": self.alpha, "beta": self.beta}
+        return run_ffn(input, self.up, self.down, weights, eps=eps, **options)
 
     def extra_repr(self) -> str:
         return f"act_mode={self.act_mode!r}, residual={self.residual!r}, alpha={self.alpha}, beta={self.beta}"
@@ -61,28 +70,40 @@ class PReLU(nn.PReLU):
     """torch.nn.PReLU, computed by `ops.prelu`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return prelu(*autocast(input, self.weight))
+        return prelu(*lowered((input, self.weight)))
 
 
-def parameters_of(layer: Any, kind: Any = nn.Linear) -> tuple[Any, Any]:
-    """A layer's weight and bias. The kernel never calls the layer, so it would skip what a wrapper round it adds."""
-    if layer is None:
-        return None, None
-    if type(layer).forward is not kind.forward:
-        raise UnsupportedError(
-            f"The fused kernel reads a plain {kind.__name__}'s weights, but found {type(layer).__module__}."
-            f"{type(layer).__name__}. Merge adapters, such as LoRA, into the weights first."
-        )
-    return layer.weight, layer.bias
+class RMSNorm(nn.RMSNorm):
+    """torch.nn.RMSNorm, computed by `ops.rms_norm`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        shape = self.normalized_shape
+        weight = x.new_ones(shape) if self.weight is None else self.weight
+        eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps
+        if len(shape) == 1:
+            return rms_norm(x, weight, eps)
+        if x.shape[-len(shape) :] != shape:
+            raise ArgumentError(f"x: expected a shape that ends in {list(shape)}, got {list(x.shape)}")
+        return rms_norm(x.flatten(-len(shape)), weight.flatten(), eps).view(x.shape)
 
 
-def autocast(input: Tensor, *weights: Tensor | None) -> tuple[Tensor | None, ...]:
-    """The tensors in autocast's dtype where it is on, as PyTorch's own layers would take them."""
-    tensors = (input, *weights)
-    if not (in_autocast() and isinstance(input, Tensor)):
-        return tensors
-    device_type = input.device.type
-    if device_type == "meta" or not torch.is_autocast_enabled(device_type):
-        return tensors
-    dtype = torch.get_autocast_dtype(device_type)
-    return tuple(t.to(dtype) if t is not None and t.is_floating_point() else t for t in tensors)
+class Linear(nn.Linear):
+    """torch.nn.Linear, computed by `ops.linear`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+def is_plain(layer: nn.Module, kind: Any) -> bool:
+    """Whether calling the layer does just what `kind` does. A fused kernel reads its weights and never calls it."""
+    is_hooked = torch_private.has_hooks(layer) and not torch_private.layout_hooks(layer)
+    return type(layer).forward is kind.forward and "forward" not in layer.__dict__ and not is_hooked
+
+
+def run_ffn(x: Tensor, first: nn.Module, last: nn.Module, weights: Sequence[Any], **options: Any) -> Tensor:
+    """Tensor parallelism says in hooks of the `first` and `last` layers how the input and the result are sharded."""
+    if not torch_private.has_hooks(last):
+        return ffn(*lowered((x, *weights)), **options)
+    before, after = torch_private.layout_hooks(first), torch_private.layout_hooks(last)
+    y = ffn(*lowered((before[0](first, (x,)) if before else x, *weights)), **options)
+    return after[1](last, (), y) if after else y

@@ -1,0 +1,42 @@
+"""Swaps norms for `ops.rms_norm`, and projections for `ops.linear`."""
+
+from typing import Any
+
+from torch import nn
+
+from tilebook.errors import UnsupportedError
+from tilebook.pytorch import modules
+from tilebook.pytorch.huggingface.known import DECODERS, require_kernel, require_known, require_unmodified
+
+# Gemma's scales by 1 + weight.
+_RMS_NORMS = {"RMSNorm", *(f"{model}RMSNorm" for model in (*DECODERS, "Helium") if "Gemma" not in model)}
+
+
+def is_norm(_name: str, module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Norm")
+
+
+def norm(original: Any, model: nn.Module) -> nn.Module:
+    require_known(original, _RMS_NORMS, "a norm")
+    require_unmodified(original)
+    require_kernel(modules.rms_norm, model if original.weight is None else original)
+    if type(original) is nn.RMSNorm:
+        original.__class__ = modules.RMSNorm
+        return original
+    ours = modules.RMSNorm(original.weight.shape, original.variance_epsilon, device="meta").train(original.training)
+    ours.weight = original.weight
+    return ours
+
+
+def is_projection(_name: str, module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+
+
+def projection(original: nn.Module, _model: nn.Module) -> nn.Module:
+    """The module stays the same object, so its hooks go on firing."""
+    require_known(original, ["Linear"], "a projection")
+    if "forward" in vars(original) or any(type(weight) is not nn.Parameter for weight in original.parameters()):
+        raise UnsupportedError("it has a replaced forward, or quantised or sharded weights")
+    require_kernel(modules.linear, original)
+    original.__class__ = modules.Linear
+    return original

@@ -1,0 +1,150 @@
+"""swap_all on small random models, and the training example."""
+
+import collections
+import copy
+import pickle
+
+import pytest
+import torch
+
+from pytorch.support import assert_near, import_example
+from tilebook import ops
+from tilebook.errors import UnsupportedError
+from tilebook.nn import swap_all
+from tilebook.pytorch.huggingface.known import DECODERS
+
+transformers = pytest.importorskip("transformers", minversion="5.0")
+pytestmark = [pytest.mark.usefixtures("cpu"), pytest.mark.filterwarnings("ignore:.* has no backward kernel")]
+TOKENS = torch.arange(14).view(2, 7)
+
+
+def pair(family="Llama", **options):
+    """A swapped model, the same untouched, and the report."""
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"head_dim": 8, "num_hidden_layers": 1, "vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1}
+    if "Moe" in family:
+        sizes |= {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
+    config = getattr(transformers, f"{family}{'Text' * (family == 'Gemma3')}Config")(**sizes | options, eos_token_id=2)
+    model = getattr(transformers, f"{family}ForCausalLM")(config).eval()
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, std=0.3)
+    untouched = copy.deepcopy(model)
+    return model, untouched, swap_all(model)
+
+
+def launches(function):
+    with ops.track() as calls:
+        return function(), collections.Counter(call.operator for call in calls)
+
+
+def test_every_part_of_a_llama_runs_on_our_kernels():
+    model, untouched, report = pair(attention_bias=True)
+    assert (report.left_alone, len(str(report).splitlines())) == ({}, 5)
+    assert list(model.state_dict()) == list(untouched.state_dict())
+    got, counts = launches(lambda: model(TOKENS, labels=TOKENS))
+    assert counts == {"rms_norm": 3, "linear": 5, "rope": 1, "attention": 1, "ffn": 1}
+    wanted, counts = launches(lambda: untouched(TOKENS, labels=TOKENS))
+    assert not counts
+    assert_near(got.logits, wanted.logits)
+    (got.loss + wanted.loss).backward()
+    for name, weight in model.named_parameters():
+        assert_near(weight.grad, untouched.get_parameter(name).grad)
+    assert_near(pickle.loads(pickle.dumps(model))(TOKENS).logits, wanted.logits)
+
+
+@pytest.mark.parametrize("family", DECODERS)
+@torch.no_grad()
+def test_each_family_computes_the_same(family):
+    model, untouched, report = pair(family)
+    got, counts = launches(lambda: model(TOKENS).logits)
+    assert_near(got, untouched(TOKENS).logits)
+    assert counts["rope"] == 1
+    assert counts["attention"] == 1 or "soft cap" in str(report)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("mask", [[1] * 7, [0, 0, 0, 1, 1, 1, 1]], ids=["full", "padded"])
+def test_generation_with_a_cache(mask, cache):
+    model, untouched, _ = pair()
+    options = {"attention_mask": torch.tensor([[1] * 7, mask]), "cache_implementation": cache, "min_new_tokens": 3}
+    options |= {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
+    got, counts = launches(lambda: model.generate(TOKENS, **options))
+    assert counts["attention"] == 3 * (2 - mask[0])
+    assert_near(torch.cat(got.logits), torch.cat(untouched.generate(TOKENS, **options).logits))
+
+
+@torch.no_grad()
+def test_padding_on_the_right():
+    model, untouched, _ = pair()
+    mask = torch.tensor([[1] * 7, [0, 1, 1, 1, 0, 0, 0]])
+    got, counts = launches(lambda: model(TOKENS, mask).logits)
+    assert counts["attention"] == 3
+    assert_near(got, untouched(TOKENS, mask).logits)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "call"),
+    [
+        ("Llama", {}, {"attention_mask": torch.tensor([[1, 1, 0, 1, 1, 1, 1]] * 2)}),
+        ("Llama", {}, {"attention_mask": torch.linspace(-1, 1, 98).view(2, 1, 7, 7)}),
+        ("Llama", {}, {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3]] * 2), "use_cache": False}),
+        ("Llama", {"attention_dropout": 1.0}, {}),
+        ("Mistral", {"sliding_window": 3}, {}),
+    ],
+    ids=["a_hole", "a_bias", "packed", "dropout", "a_window"],
+)
+@torch.no_grad()
+def test_what_the_kernel_cannot_honour_is_left_to_pytorch(family, options, call):
+    model, untouched, _ = pair(family, **options)
+    with pytest.warns(match="cannot honour"):
+        got, counts = launches(lambda: model.train()(TOKENS, **call).logits)
+    assert not counts["attention"]
+    assert_near(got, untouched.train()(TOKENS, **call).logits)
+
+
+def test_attention_weights_are_refused():
+    with pytest.raises(UnsupportedError, match="stores no weights"):
+        pair()[0](TOKENS, output_attentions=True)
+
+
+def add_one(_module, _inputs, output):
+    return output + 1
+
+
+@pytest.mark.parametrize("part", ["mlp.down_proj", "mlp.act_fn", "mlp", "self_attn.q_proj", "input_layernorm"])
+@pytest.mark.parametrize("how", ["hook", "forward"])
+@pytest.mark.filterwarnings("ignore:.* runs unfused")
+@torch.no_grad()
+def test_what_is_added_after_the_swap_is_honoured(how, part):
+    models = pair()[:2]
+    for model in models:
+        module = model.get_submodule(f"model.layers.0.{part}")
+        if how == "hook":
+            module.register_forward_hook(add_one)
+        else:
+            module.forward = lambda x, forward=module.forward: forward(x) + 1
+    assert_near(*(model(TOKENS).logits for model in models))
+
+
+def test_training_under_autocast_and_checkpointing():
+    models = pair(use_cache=False)[:2]
+    for model in models:
+        model.train().gradient_checkpointing_enable({"use_reentrant": False})
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(TOKENS, labels=TOKENS).loss
+        loss.backward()
+    got, wanted = (torch.cat([weight.grad.flatten() for weight in model.parameters()]) for model in models)
+    assert (got - wanted).norm() < 0.03 * wanted.norm()
+
+
+def test_a_swapped_model_compiles_whole():
+    model, untouched, _ = pair()
+    with torch.no_grad():
+        got, counts = launches(lambda: torch.compile(model, fullgraph=True, backend="eager")(TOKENS).logits)
+    assert counts["rope"] == counts["ffn"] == 1
+    assert_near(got, untouched(TOKENS).logits)
+
+
+def test_the_training_example_passes(device):
+    sizes = ["--hidden=64", "--inner=176", "--layers=1", "--vocabulary=64", "--batch=4", "--length=16", "--dtype=fp32"]
+    assert import_example("train_llama").main([f"--device={device}", *sizes]) == 0
