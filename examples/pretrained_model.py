@@ -63,7 +63,9 @@ def main(argv: list[str] | None = None) -> int:
     counts = collections.Counter(call.operator for call in calls)
     print(f"calls on {args.device}:", ", ".join(f"{count} {name}" for name, count in counts.items()))
     print(f"largest difference in a logit: {error:.1e} of the largest logit (limit {TOLERANCE:.0e})")
-    passed = tokens == wanted_tokens and error <= TOLERANCE and counts["ffn"] == model.config.num_hidden_layers * len(logits)
+    passed = (
+        tokens == wanted_tokens and error <= TOLERANCE and counts["ffn"] == model.config.num_hidden_layers * len(logits)
+    )
     print("PASS" if passed else "FAIL")
     return 0 if passed else 1
 

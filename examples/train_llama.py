@@ -64,7 +64,9 @@ def train(model: Any, args: argparse.Namespace) -> list[float]:
             print("  launches in a step:", ", ".join(f"{count} {name}" for name, count in counts.items()))
     if args.device.type != "cpu":
         memory = torch.get_device_module(args.device.type)
-        print(f"  {statistics.median(seconds) * 1e3:.1f} ms a step, {memory.max_memory_allocated() / 1e9:.2f} GB at most")
+        print(
+            f"  {statistics.median(seconds) * 1e3:.1f} ms a step, {memory.max_memory_allocated() / 1e9:.2f} GB at most"
+        )
     return losses
 
 

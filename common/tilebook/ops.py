@@ -14,7 +14,7 @@ from tilebook.pytorch.plan import Plan
 from tilebook.runtime.record import track
 
 __all__ = ["Plan", "ffn", "geglu", "gelu", "linspace", "load", "prelu", "silu", "softmax", "swiglu", "track"]
-__all__ += ["linear", "quant_linear"]
+__all__ += ["linear", "quant_linear", "rms_norm"]
 
 # These take their names first, so that no copy of a sample can, wherever it lies and whatever it is called.
 silu = _registry.shipped("activation", "silu")
@@ -24,6 +24,7 @@ geglu = _registry.shipped("activation", "geglu")
 softmax = _registry.shipped("softmax")
 prelu = _registry.shipped("prelu")
 linspace = _registry.shipped("linspace")
+rms_norm = _registry.shipped("rms_norm")
 ffn = _registry.shipped("ffn")
 linear = _registry.shipped("linear", "linear")
 quant_linear = _registry.shipped("linear", "quant_linear")

@@ -23,7 +23,9 @@ def test_mixed_dtypes_give_values_and_gradients(name, dtypes, device):
     if name == "linear" and device.type == "cuda":
         pytest.skip("linear has no Triton kernel")
     ours, theirs, shapes = MIXTURES[name]
-    tensors = [torch.randn(s, device=device).bfloat16().to(d).requires_grad_() for s, d in zip(shapes, dtypes, strict=True)]
+    tensors = [
+        torch.randn(s, device=device).bfloat16().to(d).requires_grad_() for s, d in zip(shapes, dtypes, strict=True)
+    ]
     with torch.autocast(device.type, bfloat16):
         y = ours(*tensors)
     wanted = theirs(*(tensor.float() for tensor in tensors))

@@ -1,8 +1,6 @@
 """swap_mlps on small random models, and the two examples."""
 
-import collections
 import copy
-import importlib
 
 import pytest
 import torch
@@ -10,8 +8,6 @@ from torch import nn
 
 from pytorch.support import assert_near, import_example
 from tilebook import ops
-from tilebook.contract import catalog
-from tilebook.errors import UnsupportedError
 from tilebook.nn import swap_mlps
 from tilebook.pytorch import modules
 from tilebook.pytorch.huggingface import LLAMA_FAMILY

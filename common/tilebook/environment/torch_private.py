@@ -49,7 +49,9 @@ def without_autocast() -> contextlib.AbstractContextManager[Any]:
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks)
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
 
 
 def layout_hooks(module: torch.nn.Module) -> list[Any]:

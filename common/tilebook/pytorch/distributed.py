@@ -37,7 +37,13 @@ _CUT_TOGETHER: dict[str, Callable[[int, Named], Sequence[str]]] = {
     "paged_attention": lambda axis, named: ["q", "page_table", "lengths"] * (axis == 0),
 }
 # Tensor parallelism cuts ffn's inner axis, which leaves each process with a part of the sum.
-_INNER_AXIS = {"up_fc_weight": 0, "up_fc_bias": 0, "gate_up_proj_weight": 0, "gate_up_proj_bias": 0, "down_proj_weight": 1}
+_INNER_AXIS = {
+    "up_fc_weight": 0,
+    "up_fc_bias": 0,
+    "gate_up_proj_weight": 0,
+    "gate_up_proj_bias": 0,
+    "down_proj_weight": 1,
+}
 
 
 def call(function: Callable[..., Any], name: str, operator: Operator, arguments: Arguments) -> Any:
@@ -85,9 +91,9 @@ def _on_mesh(name: str, tensor: Tensor, mesh: Any) -> DTensor:
 
 def _plan(name: str, named: Named, along: int) -> tuple[dict[str, int], Placement]:
     """Along one axis of the mesh: the axis at which each argument is cut, and how the outputs then lie."""
-    if name == "ffn" and named["up_fc_weight"].placements[along] == Shard(0):
-        if named["down_proj_weight"].placements[along] == Shard(1):
-            return _INNER_AXIS, Partial()
+    inner = [named[key].placements[along] for key in ("up_fc_weight", "down_proj_weight") if name == "ffn"]
+    if inner == [Shard(0), Shard(1)]:
+        return _INNER_AXIS, Partial()
     first = next(value for value in named.values() if isinstance(value, Tensor))
     placement = first.placements[along]  # type: ignore[attr-defined]
     if type(placement) is Shard and name in _CUT_TOGETHER:

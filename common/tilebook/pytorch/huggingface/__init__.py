@@ -1,4 +1,4 @@
-"""Puts a Hugging Face model on our kernels, in place. Weights keep their names, so checkpoints and optimisers carry on."""
+"""Puts a Hugging Face model on our kernels, in place. Its weights keep their names, so checkpoints carry on."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence

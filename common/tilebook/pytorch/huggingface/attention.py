@@ -10,10 +10,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from tilebook.environment.torch_private import version_of
 from tilebook.errors import UnsupportedError
 from tilebook.pytorch.huggingface.known import DECODERS, require_kernel, require_known
-from tilebook.pytorch.registry import shipped
+from tilebook.pytorch.registry import functions
 
 NAME = "tilebook"
-attention = shipped("attention")
 
 
 class Span(NamedTuple):
@@ -33,7 +32,9 @@ def is_attention(_name: str, module: nn.Module) -> bool:
 
 def swap(module: Any, _model: nn.Module) -> nn.Module:
     require_known(module, [f"{name}Attention" for name in DECODERS], "an attention")
-    config = module.config
+    if "attention" not in functions:
+        raise UnsupportedError("there is no attention sample")
+    config, attention = module.config, functions["attention"]
     if getattr(config, "attn_logit_softcapping", None):
         raise UnsupportedError("attention has no soft cap")
     if config._attn_implementation not in ("eager", "sdpa", NAME):
@@ -54,7 +55,9 @@ def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mas
     """The tensors are [batch, heads, seq, dim], and the mask is as PyTorch's own attention takes it."""
     if options.get("output_attentions"):
         raise UnsupportedError('attention stores no weights to output. Call model.set_attn_implementation("eager").')
-    asked = [name for name in ("dropout", "softcap", "s_aux", "position_bias", "head_mask") if _is_set(options.get(name))]
+    asked = [
+        name for name in ("dropout", "softcap", "s_aux", "position_bias", "head_mask") if _is_set(options.get(name))
+    ]
     spans = None if attention_mask is None else _spans_of(attention_mask, len(query), key.shape[2])
     if asked or (attention_mask is not None and spans is None):
         from transformers import AttentionInterface
@@ -65,7 +68,7 @@ def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mas
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
 
     q, k, v, scale = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), options.get("scaling")
-    queries = q.shape[1]
+    queries, attention = q.shape[1], functions["attention"]
     if spans is None:
         causal = queries > 1 and (module.is_causal if options.get("is_causal") is None else options["is_causal"])
         if causal:  # with no mask, any further keys are the empty slots of a static cache

@@ -14,9 +14,7 @@ from torch import Tensor, nn
 from tilebook.environment.torch_private import has_hooks
 from tilebook.errors import UnsupportedError
 from tilebook.pytorch.huggingface.known import DECODERS, require_kernel, require_known
-from tilebook.pytorch.registry import shipped
-
-rope = shipped("rope")
+from tilebook.pytorch.registry import functions
 
 
 def is_rotary(_name: str, module: nn.Module) -> bool:
@@ -28,10 +26,12 @@ def swap(embedding: nn.Module, model: nn.Module) -> nn.Module:
     if has_hooks(embedding):
         raise UnsupportedError("it has a hook, or was swapped before")
     for part in model.modules():  # one of another make would not understand the narrower tables
-        if type(part).__name__.endswith("Attention") and hasattr(part, "num_key_value_groups"):
-            if type(part).__module__ != type(embedding).__module__ or "forward" in vars(part):
-                raise UnsupportedError(f"a {type(part).__name__} with a forward of its own reads its tables")
-    require_kernel(rope, model)
+        is_foreign = type(part).__module__ != type(embedding).__module__ or "forward" in vars(part)
+        if is_foreign and type(part).__name__.endswith("Attention"):
+            raise UnsupportedError(f"a {type(part).__name__} with a forward of its own may read its tables")
+    if "rope" not in functions:
+        raise UnsupportedError("there is no rope sample")
+    require_kernel(functions["rope"], model)
     embedding.register_forward_hook(_OnePerPair(type(embedding).__module__))
     return embedding
 
@@ -58,7 +58,7 @@ def _wrapped(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(q, k, cos, sin, *args, **kwargs)
         if len(cos) == 1:  # the same positions for the whole batch
             cos, sin = cos[0], sin[0]
-        q, k = rope(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
+        q, k = functions["rope"](q.transpose(1, 2), k.transpose(1, 2), cos, sin)
         return q.transpose(1, 2), k.transpose(1, 2)
 
     vars(apply)["tilebook"] = True
