@@ -16,7 +16,7 @@ FLOATS = "fp32 fp16"
 NUMBERS = f"{FLOATS} int32 int16"
 WORDS = f"{NUMBERS} bf16 uint32 uint16"  # all of 2 or 4 bytes
 NARROW = f"{WORDS} int8 uint8 bool"  # all of at most 4 bytes
-STORED = f"{NARROW} int64 uint64"
+STORED = f"{WORDS} int8 uint8 int64 uint64"
 
 
 def _by_name(*rows: tuple[str, str]) -> dict[str, list[str]]:
@@ -25,7 +25,7 @@ def _by_name(*rows: tuple[str, str]) -> dict[str, list[str]]:
 
 # The dtypes of an operation's result. Its operands have the same. A name that ends in S takes a scalar.
 RESULTS = _by_name(
-    ("TAdd TSub TMul TMax TMin TAddS TSubS TMulS TDivS TMaxS TMinS TReciprocal TRelu TTriUL TRange", NUMBERS),
+    ("TAdd TSub TMul TMax TMin TAddS TSubS TMulS TDivS TMaxS TMinS TReciprocal TRelu TTriUL TRange TCumSum", NUMBERS),
     ("TRowSumSingle TRowMaxSingle TRowMinSingle TRowProdSingle", NUMBERS),  # reductions along the last axis
     ("TRowSumLine TRowMaxLine TRowMinLine TRowProdLine", NUMBERS),  # along another
     ("TPairSum TPairMax TPairMin TPairProd", NUMBERS),  # across tiles
@@ -38,10 +38,12 @@ RESULTS = _by_name(
     ("TBitwiseOr TBitwiseXor TBitwiseNot", "int16 uint16 int8 uint8 bool"),
     ("TBitwiseAndS TBitwiseOrS TBitwiseXorS TBitrshift TBitlshift TSBitrshift TSBitlshift", "int16 uint16"),
     ("TBitrshiftS TBitlshiftS", "int32 int16 uint32 uint16"),
-    ("TVecDup TWhereTT TWhereTS TWhereST TWhereSS TGatherMask TExtractSingle TCopysign", WORDS),
+    ("TVecDup TWhereTT TWhereTS TWhereST TWhereSS TgatherElement TCopysign", WORDS),
     ("THypot", f"{NUMBERS} bf16 int64"),
     ("TTrans TPad TFillPad Tbrcb", NARROW),
-    ("TLoad TStore TTransMoveIn TTransMoveOut Tgather TgatherInUB TGatherInL1 TIndexPut TIndexOutcast", STORED),
+    ("TLoad TStore TIndexPut", f"{STORED} bool"),
+    ("TTransMoveIn TTransMoveOut Tgather TgatherInUB TGatherInL1 TIndexOutcast", STORED),
+    ("TIndexAdd", NUMBERS),
 )
 # The dtypes of the operands, for operations whose result has another.
 SOURCES = _by_name(
@@ -64,7 +66,7 @@ SUMS = {"fp32": "fp32", "fp16": "fp32", "bf16": "fp32", "int8": "int32"}  # a ma
 LOADED_ROWS = 4095
 FRACTAL = 16  # the cube works on blocks of 16 rows by 32 bytes
 # These belong to later chips, or PyPTO's own headers lack them.
-ABSENT = ("MatmulMX", "TLoadAMX", "TLoadBMX", "TExtractMX", "TMoveND2NZ", "TLog1p")
+ABSENT = ("MatmulMX", "TLoadAMX", "TLoadBMX", "TExtractMX", "TMoveND2NZ", "TLoadConv", "TStoreConv", "TLog1p")
 # These walk their tiles one element at a time, so any width will do.
 _BY_ELEMENT = ("TGcd", "TGcdS", "TscatterElementS", "TRange")
 
@@ -99,6 +101,12 @@ def _dtypes(instruction: Instruction) -> Findings:
         yield from _one_of(operands[-1 if name in ("TExp2", "TExpm1", "TRound") else 1], SOURCES[name])
     elif name == "TExpand" and instruction.options[-1] in ("2", "3"):  # along an outer axis it only copies
         yield from _one_of(operands[0], NARROW.split())
+    if name == "TIndexPut" and instruction.options[0] == "1":
+        yield from _one_of(operands[0], f"{NUMBERS} bf16 int8".split(), " with accumulate=True")
+    if name in ("TExtract", "TExtractSingle", "TGatherMask") and {operand.memory for operand in operands} == {"UB"}:
+        yield from _one_of(operands[1], WORDS.split())  # these pick values or indices out of sorted pairs
+        if operands[0].itemsize != operands[1].itemsize:
+            yield f"the chip cannot pick {operands[0].dtype} out of {operands[1].dtype}", "cast to fp32 first."
 
 
 def _one_of(operand: Operand, allowed: list[str], case: str = "") -> Findings:
@@ -189,8 +197,9 @@ def _cube(instruction: Instruction) -> Findings:
     elif memories[1:] == ["L0C"] and name in ("TStore", "TExtract"):
         target, source = operands[:2]
         allowed = {"fp32": "fp16 bf16 fp32", "int32": "fp16 int32"}.get(source.dtype, "").split()
-        if target.dtype not in allowed[: -1 if target.memory == "L1" else None]:
-            yield f"the cube cannot write its {source.dtype} sums as {target.dtype}", "choose another out_dtype."
+        if target.dtype not in allowed or (target.memory == "L1" and target.itemsize > 2):
+            problem = f"the cube cannot write its {source.dtype} sums as {target.dtype}"
+            yield problem, f"pass out_dtype {source.dtype}, and cast the result."
 
 
 def _multiples(tile: Operand, *units: int) -> Findings:
