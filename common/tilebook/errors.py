@@ -1,8 +1,14 @@
 """The errors that the command line prints as one message, with no traceback."""
 
+import codecs
+import contextlib
+import io
 import os
+import signal
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 
 class TilebookError(RuntimeError):
@@ -50,13 +56,52 @@ class DimensionError(ArgumentError, IndexError):
     """A `dim` names no axis of the tensor."""
 
 
+class Stopped(KeyboardInterrupt):
+    """A signal other than Ctrl-C asks the process to end. It unwinds in the same way, so that all is cleaned up."""
+
+
+def _stop(number: int, _: object) -> NoReturn:
+    raise Stopped(number)
+
+
+@contextlib.contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """A signal that has a handler, or is ignored as under nohup, is left alone."""
+    asked = (signal.SIGTERM, signal.SIGHUP) if os.name == "posix" else ()
+    is_main = threading.current_thread() is threading.main_thread()
+    taken = [number for number in asked if is_main and signal.getsignal(number) == signal.SIG_DFL]
+    for number in taken:
+        signal.signal(number, _stop)
+    try:
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _in_ascii(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    text = error.object[error.start : error.end].translate(str.maketrans("µ×", "ux"))
+    return text.encode("ascii", "backslashreplace").decode(), error.end
+
+
+codecs.register_error("tilebook", _in_ascii)
+
+
 def plainly(command: Callable[[], int]) -> int:
     """Run a command, and report our own errors as a message and an exit status."""
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="tilebook")  # an ASCII locale has no µ
     try:
-        return command()
+        with _unwinding_on_signals():
+            return command()
     except TilebookError as error:
         print(f"tilebook: {error}", file=sys.stderr)
         return error.exit_status
+    except Stopped as stop:
+        print(f"tilebook: stopped by {signal.Signals(stop.args[0]).name}", file=sys.stderr)
+        return 128 + stop.args[0]
     except KeyboardInterrupt:
         print("tilebook: interrupted", file=sys.stderr)
         return 130

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -14,12 +15,13 @@ from rich.table import Table
 from tilebook.errors import SetupError
 
 Row = dict[str, Any]
+RELAYED_VARIABLE = "TILEBOOK_RELAYED_TO_TERMINAL"  # set for a process whose output reaches one by way of a file
 
 
 def console(json_target: str | None = None) -> Console:
     """Markup is off, since paths and messages are text. With `--json -`, stdout is kept for the JSON."""
     stream = sys.stderr if json_target == "-" else sys.stdout
-    width = None if stream.isatty() else 200
+    width = None if stream.isatty() or os.environ.get(RELAYED_VARIABLE) else 200
     return Console(file=stream, width=width, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 

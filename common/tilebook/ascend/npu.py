@@ -1,12 +1,10 @@
-"""The npu mode: PyPTO's own launch on the chip, on torch_npu's current stream. No chip has run this yet."""
+"""The npu mode: PyPTO's own launch on the chip, on torch_npu's current stream."""
 
 import atexit
 import contextlib
 import functools
 import os
-import shutil
 import statistics
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,11 +13,10 @@ from typing import Any
 import torch
 
 from tilebook.ascend import npu_failure
-from tilebook.ascend.compiler import KEEP_VARIABLE
-from tilebook.environment import cann
-from tilebook.environment.devices import device_id, select_npu
+from tilebook.environment import cann, compiler_files
+from tilebook.environment.devices import count_npus, device_id, select_npu
 from tilebook.environment.imports import import_torch_npu, installed_version
-from tilebook.errors import SetupError
+from tilebook.errors import KernelError
 from tilebook.tiling import chip
 from tilebook.tiling.chip import Chip
 
@@ -31,6 +28,7 @@ MOST_CALLS_IN_A_BATCH = 200
 # PyPTO's compiler is one for the process, and a kernel's launch buffers are one for all its callers.
 _launch_lock = threading.RLock()
 _last_stream: dict[int, Any] = {}
+_spoiled = threading.Event()
 
 
 @functools.cache
@@ -46,31 +44,33 @@ def device() -> torch.device:
     """Check the box, and make the chip that TILE_FWK_DEVICE_ID names the current device."""
     device_id()
     _runtime()
-    index = select_npu()
-    _redirect_output()
-    return torch.device("npu", index)
+    return torch.device("npu", select_npu())
 
 
-def _redirect_output() -> None:
-    """PyPTO would leave up to 500 MB for each compile under ./output."""
-    if os.environ.get("TILE_FWK_OUTPUT_DIR"):
-        return
-    if folder := os.environ.get(KEEP_VARIABLE):
-        try:
-            os.makedirs(folder, exist_ok=True)
-        except OSError as error:
-            raise SetupError(f"Cannot make {folder}: {error.strerror}. Give --keep-output another folder.") from None
-    else:
-        folder = tempfile.mkdtemp(prefix="tilebook-")
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    os.environ["TILE_FWK_OUTPUT_DIR"] = folder
+def device_count() -> int:
+    _runtime()
+    return count_npus()
+
+
+@functools.cache
+def _compiler_files() -> compiler_files.CompilerFiles:
+    files = compiler_files.CompilerFiles()
+    os.environ[compiler_files.VARIABLE] = str(files.folder)
+    atexit.register(files.clear)
+    return files
 
 
 @functools.cache
 def chip_of(device: torch.device) -> Chip:
+    """torch_npu reports the cores from its release 7.2 on. Before that, the chip's name has to tell."""
     name = _runtime().get_device_name(device.index)
-    cubes = chip.CUBE_CORES_OF.get(name.removeprefix("Ascend"), chip.CUBE_CORES)
-    return Chip(cubes, 2 * cubes, name)
+    cubes = vectors = 0
+    with contextlib.suppress(AttributeError, RuntimeError):
+        properties = _runtime().get_device_properties(device.index)
+        cubes, vectors = properties.cube_core_num, properties.vector_core_num
+    model = name.removeprefix("Ascend").partition("-")[0]  # a 910B4-1 is a 910B4 with more memory
+    cubes = cubes or chip.CUBE_CORES_OF.get(model, chip.CUBE_CORES)
+    return Chip(cubes, vectors or 2 * cubes, name)
 
 
 def describe() -> str:
@@ -86,11 +86,13 @@ def scope(device: torch.device) -> Iterator[None]:
     """Goes round every launch. PyPTO takes the current device's stream, so the tensors' device must be current."""
     runtime = _runtime()
     with _launch_lock, runtime.device(device):
+        files = _compiler_files()
         _follow_last_launch(runtime, device.index)
         try:
             yield
         except Exception as error:
-            if failure := npu_failure.of_launch(error):
+            if failure := npu_failure.of_launch(error, files):
+                _spoiled.set()
                 raise failure from error
             raise
 
@@ -111,7 +113,15 @@ def synchronize(device: torch.device | None = None) -> None:
     try:
         runtime.synchronize(device)
     except RuntimeError as error:
+        _spoiled.set()
         raise npu_failure.on_chip(error) from error
+
+
+def is_spoiled() -> bool:
+    """Whether this process is past use. Nothing resets PyPTO after a failed compile, or a stream after a fault."""
+    with contextlib.suppress(KernelError):
+        synchronize()
+    return _spoiled.is_set()
 
 
 def time_us(fn: Callable[[], Any]) -> float:

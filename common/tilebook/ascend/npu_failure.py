@@ -8,23 +8,30 @@ from types import CodeType
 
 from tilebook.ascend import diagnosis, private
 from tilebook.ascend.compiler import log_folder
+from tilebook.environment import device_compiler
+from tilebook.environment.compiler_files import CompilerFiles
 from tilebook.environment.devices import first_lines
 from tilebook.errors import KernelError, TilebookError
 
 _HINTS = {
     r"507018": "This code often means a driver or CANN too old for PyPTO: it needs HDK 25.2.0 and CANN 8.5.0 or later.",
-    r"namespace ['\"`]?pto\b|pto/[\w/-]+\.h": "The pto-isa headers do not match this PyPTO and CANN. Set "
-    "PTO_TILE_LIB_CODE_PATH to a pto-isa of the same release as your CANN.",
     r"function nested": "An earlier compile failed, which spoils PyPTO for the whole process. Mend that one first.",
 }
+_A_PROGRAM_FAILED = re.compile(r"failed with return code|DoCompileCmd|system\(cmd")
 
 
-def of_launch(error: Exception) -> KernelError | None:
+def of_launch(error: Exception, files: CompilerFiles) -> KernelError | None:
     """None if the error is already plain, or is no kernel's, such as a bug in the launch function round it."""
     kernel = _kernel_in(error)
     if kernel is None or isinstance(error, TilebookError | MemoryError) or "out of memory" in str(error):
         return None
     message = diagnosis.explain(kernel, diagnosis.Failure.of(error, kernel), _log())
+    if _A_PROGRAM_FAILED.search(message):
+        message += " The device compiler failed, and has said why on stderr."
+        if wrong := device_compiler.what_is_wrong():
+            message += f" {wrong}"
+        if kept := files.keep_last(os.getpid()):
+            message += f"\nThe source is kept in {kept}"
     return KernelError(_with_advice(message, message + str(error)))
 
 

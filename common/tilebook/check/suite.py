@@ -1,82 +1,84 @@
-"""Runs each sample in a process of its own, and sums up."""
+"""Runs samples side by side: on the host one for each core, and otherwise one for each device."""
 
-import argparse
+import contextlib
 import dataclasses
-import json
-import re
-import signal
-import subprocess
+import os
 import sys
-import tempfile
-import time
+import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
-from xml.etree import ElementTree
 
 from rich.console import Console
 
 from tilebook import report
-from tilebook.check.table import label, verdict
-from tilebook.report import Row
+from tilebook.check import table
+from tilebook.check.process import SampleProcess, SampleResult
+from tilebook.environment.processes import cores
+from tilebook.runtime.backend import Backend
 
 
-@dataclasses.dataclass
-class SampleResult:
-    name: str
-    rows: list[Row]
-    seconds: float
-    exit_status: int
-    ending: str = ""  # what went wrong with the process itself
+def run(
+    samples: Sequence[SampleProcess], devices: Sequence[int], jobs: int | None, console: Console
+) -> list[SampleResult]:
+    """Every sample on each device, or once if there is none. The results come in that order, device by device."""
+    most = len(devices) or len(samples)  # a device takes one sample at a time, since its times are measured
+    at_once = min(jobs or len(devices) or cores(), most)
+    places, stop = threading.Semaphore(at_once), threading.Event()
+    shared = _shared_environment(at_once, console)
+    unusable: dict[int | None, SampleResult] = {}
+
+    def run_one(sample: SampleProcess, device: int | None) -> SampleResult:
+        if first := unusable.get(device):
+            rows = [row | {"op": sample.name} for row in first.rows]
+            return dataclasses.replace(first, name=sample.name, rows=rows, seconds=0, stdout=b"", stderr=b"")
+        own = {} if device is None else {"TILE_FWK_DEVICE_ID": str(device)}
+        with places:
+            result = dataclasses.replace(sample, environment=shared | own, live=at_once == 1, stop=stop).run()
+        if device is not None:
+            result.device, result.rows = device, [row | {"device": device} for row in result.rows]
+            if len(devices) > 1 and not result.started:
+                unusable[device] = result
+        if at_once == 1:
+            _show(result, console)
+        return result
+
+    with contextlib.ExitStack() as stack:
+        futures = []
+        for device in devices or (None,):
+            pool = ThreadPoolExecutor(1 if devices else at_once)
+            stack.callback(pool.shutdown, cancel_futures=True)
+            futures += [pool.submit(run_one, sample, device) for sample in samples]
+        stack.callback(stop.set)
+        for future in as_completed(futures):
+            result = future.result()
+            if at_once > 1 and (result.stdout or result.stderr or result.seconds):
+                _show(result, console)
+        return [future.result() for future in futures]
 
 
-def run_sample(folder: Path, flags: Sequence[str], args: argparse.Namespace, to_stderr: bool) -> SampleResult:
-    began = time.monotonic()
-    with tempfile.TemporaryDirectory(prefix="tilebook-") as scratch:
-        # Rows arrive one by one, so those before a crash are kept. The JSON file comes last and shows a full run.
-        progress, finished = Path(scratch, "rows.jsonl"), Path(scratch, "rows.json")
-        progress.touch()
-        own = [f"--sample={folder}", f"--progress={progress}", f"--json={finished}"]
-        command = [sys.executable, "-m", "tilebook.cli.sample", *own, *flags]
-        sys.stdout.flush()
-        try:
-            status = subprocess.run(command, timeout=args.timeout, stdout=2 if to_stderr else None).returncode
-            ending = f"crashed ({signal.strsignal(-status)})" if status < 0 else f"stopped with exit status {status}"
-        except subprocess.TimeoutExpired:
-            status, ending = 1, f"timed out after {args.timeout:g} s (--timeout sets the limit)"
-        rows = [json.loads(line) for line in progress.read_text().split("\n")[:-1]]
-        if (status == 0 and args.list) or (finished.exists() and status == any(not row["passed"] for row in rows)):
-            return SampleResult(folder.name, rows, time.monotonic() - began, status)
-    identity = {"op": folder.name, "case": "process", "shape": [], "dtype": "", "mode": args.run_mode}
-    rows.append(identity | {"passed": False, "problem": ending, "notes": []})
-    return SampleResult(folder.name, rows, time.monotonic() - began, 2 if status == 2 else 1, ending)
+def run_alone(target: Path, flags: Sequence[str], backend: Backend, console: Console, json_target: str | None) -> int:
+    """For a sample's own command line, in a mode where a case can end the process."""
+    result = SampleProcess(target, flags, backend).run()
+    if result.ending and len(result.rows) + (result.exit_status != 2) > 1:  # else it has said why, in one message
+        table.show_problems(console, result.rows)
+        report.write_json(json_target, result.rows)
+    return result.exit_status
 
 
-def show_summary(console: Console, results: Sequence[SampleResult], mode: str) -> None:
-    cells = [
-        (
-            result.name,
-            verdict(result.exit_status == 0),
-            result.ending,
-            f"{sum(row['passed'] for row in result.rows)} of {len(result.rows)}",
-            f"{result.seconds:.0f}",
-        )
-        for result in results
-    ]
-    console.print(report.table(("sample", "", "", "cases", "seconds"), cells, left=3))
-    passed = sum(result.exit_status == 0 for result in results)
-    console.print(verdict(passed == len(results)), f"{passed} of {len(results)} samples in {mode} mode")
+def _shared_environment(at_once: int, console: Console) -> dict[str, str]:
+    if at_once == 1:
+        return {}
+    shared = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(cores() // at_once, 1))}
+    if console.is_terminal:
+        shared |= {report.RELAYED_VARIABLE: "1", "FORCE_COLOR": "1", "COLUMNS": str(console.width)}
+    return shared
 
 
-def junit(results: Sequence[SampleResult]) -> str:
-    root = ElementTree.Element("testsuites")
-    for result in results:
-        failures = sum(not row["passed"] for row in result.rows)
-        counts = {"tests": str(len(result.rows)), "failures": str(failures), "time": f"{result.seconds:.2f}"}
-        suite = ElementTree.SubElement(root, "testsuite", counts, name=result.name)
-        for row in result.rows:
-            case = ElementTree.SubElement(suite, "testcase", classname=f"{result.name}.{row['mode']}", name=label(row))
-            if not row["passed"]:
-                ElementTree.SubElement(case, "failure", message=row["problem"].splitlines()[0]).text = row["problem"]
-    ElementTree.indent(root)
-    # XML cannot hold control characters, even escaped.
-    return re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", "?", ElementTree.tostring(root, "unicode"))
+def _show(result: SampleResult, console: Console) -> None:
+    for stream, said in (console.file, result.stdout), (sys.stderr, result.stderr):
+        stream.write(said.decode(stream.encoding or "utf-8", "replace"))  # type: ignore[attr-defined]
+        stream.flush()
+    if result.ending and len(result.rows) > 1:  # it never came to its table
+        table.show_problems(console, result.rows)
+    console.print()

@@ -22,5 +22,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=summary, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(command=module.run)
-    args = parser.parse_args(argv)
-    return plainly(lambda: args.command(args))
+    return plainly(lambda: (args := parser.parse_args(argv)).command(args))

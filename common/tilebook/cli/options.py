@@ -13,6 +13,8 @@ from tilebook.tiling import chip
 if TYPE_CHECKING:
     import torch
 
+    from tilebook.runtime.backend import Backend
+
 
 def add_run_mode(
     parser: argparse.ArgumentParser, choices: tuple[str, ...], help: str, default: str | None = None
@@ -81,6 +83,11 @@ def positive(text: str) -> float:
 
 def start(args: argparse.Namespace) -> tuple["torch.device", str]:
     """Settle `args.run_mode` and check that it can run here. Returns its device and description."""
+    return settle(args).prepare()
+
+
+def settle(args: argparse.Namespace) -> "Backend":
+    """Settle `args.run_mode`, and load it without opening a device."""
     logging.basicConfig(level=logging.WARNING, force=True)  # importing pypto turns on DEBUG for every library
     args.run_mode = args.run_mode or runtime.default_mode()
     if args.chip:
@@ -88,4 +95,4 @@ def start(args: argparse.Namespace) -> tuple["torch.device", str]:
         os.environ[chip.VARIABLE] = args.chip  # the processes that this one starts follow it too
     if args.keep_output:
         os.environ["TILEBOOK_KEEP_OUTPUT"] = os.path.abspath(args.keep_output)
-    return runtime.backend_for(args.run_mode).prepare()
+    return runtime.backend_for(args.run_mode)

@@ -1,14 +1,16 @@
 """Check this sample's kernels against PyTorch."""
 
 import argparse
-import json
 import os
+import signal
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from tilebook import runtime
 from tilebook.cli import options
 from tilebook.contract import catalog
+from tilebook.environment.processes import die_with_parent
 from tilebook.errors import SetupError, plainly
 
 
@@ -23,16 +25,20 @@ def main(kernel_file: str | None, argv: Sequence[str] | None = None) -> int:
     args = parser.parse_intermixed_args(argv)
     if kernel_file and catalog.kind_of(Path(kernel_file).resolve())[0]:
         args.run_mode = args.run_mode or "cuda"
-    return plainly(lambda: _run(args))
+    return plainly(lambda: _run(args, sys.argv[1:] if argv is None else argv))
 
 
-def _run(args: argparse.Namespace) -> int:
+def _run(args: argparse.Namespace, argv: Sequence[str]) -> int:
     device, description = (None, "") if args.list else options.start(args)
 
     from tilebook import report
-    from tilebook.check import runner, selection, table
+    from tilebook.check import runner, selection, suite, table
+    from tilebook.check.progress import Progress
     from tilebook.contract.backward import gradients_of
+    from tilebook.contract.dtypes import dtype_name
 
+    progress = Progress.load(args.progress)
+    progress.save(args.progress)
     path = Path(args.sample).resolve()
     folder = path if path.is_dir() else path.parent
     operators = catalog.operators(folder, catalog.named_file(str(path)))
@@ -46,21 +52,31 @@ def _run(args: argparse.Namespace) -> int:
     named, cuda = catalog.named_file(str(path)), runtime.is_cuda(mode)
     if named and catalog.kind_of(named)[0] != cuda and named != catalog.kernel_file(folder, *catalog.kind_of(named)):
         raise SetupError(f"{mode} mode would not run {named.name}. Choose a --run_mode that does.")
-    files = (catalog.file_of(each, cuda) for op in operators for each in (op, gradients_of(op)) if each)
-    console.print(f"{folder.name} in {mode} mode: {description}")
-    console.print("Checking", " and ".join(dict.fromkeys(os.path.relpath(file) for file in files if file)))
-    rows: list[report.Row] = []
-    for operator, case, dtype in chosen:
+    backend = runtime.backend_for(mode)
+    if backend.fragile and not args.progress:
+        return suite.run_alone(path, argv, backend, console, args.json)
+    rows = progress.rows  # those of an earlier process, if this one goes on after it
+    if not rows:
+        files = (catalog.file_of(each, cuda) for op in operators for each in (op, gradients_of(op)) if each)
+        console.print(f"{folder.name} in {mode} mode: {description}")
+        console.print("Checking", " and ".join(dict.fromkeys(os.path.relpath(file) for file in files if file)))
+    for operator, case, dtype in chosen[len(rows) :]:
         compiled = case.compiled or args.all or case.name in args.cases
+        identity = {"op": operator.name, "case": case.name, "shape": list(case.shape), "dtype": dtype_name(dtype)}
+        progress.begin(identity, args.progress)
         with report.activity(f"checking {operator.name} {case.name} ({len(rows) + 1} of {len(chosen)})"):
-            rows.append(runner.check(operator, case, dtype, mode, device, model=not rows, compiled=compiled))
-        if args.progress:
-            with args.progress.open("a") as progress:
-                print(json.dumps(rows[-1]), file=progress)
+            row = runner.check(operator, case, dtype, mode, device, model=not rows, compiled=compiled)
+        progress.spoiled = not row["passed"] and backend.is_spoiled()
+        progress.end(row, args.progress)
+        if progress.spoiled:
+            return 1
     table.show(console, folder.name, rows)
     report.write_json(args.json, rows)
+    progress.finished = True
+    progress.save(args.progress)
     return 0 if all(row["passed"] for row in rows) else 1
 
 
 if __name__ == "__main__":
+    die_with_parent(signal.SIGTERM)
     raise SystemExit(main(None))

@@ -10,12 +10,22 @@ from pathlib import Path
 from tilebook.errors import SetupError
 
 HOST_MODES = "Without a chip, use `--run_mode sim`."
+GET_PTO_ISA = (
+    "PyPTO 0.2.0 needs pto-isa 9.0, whatever the CANN. Run `git clone -b 9.0.0 https://gitcode.com/cann/pto-isa.git` "
+    "and `export PTO_TILE_LIB_CODE_PATH=$PWD/pto-isa`."
+)
 DRIVER_INFO = Path("/usr/local/Ascend/driver/version.info")
 
 
 def home() -> Path | None:
     value = os.environ.get("ASCEND_HOME_PATH")
     return Path(value) if value else None
+
+
+def own_pypto() -> Path | None:
+    """The PyPTO that CANN brings from 9.1 on."""
+    folder = home()
+    return own if folder and os.path.isdir(own := folder / "python/site-packages/pypto") else None
 
 
 def set_env_script() -> Path | None:
@@ -62,10 +72,8 @@ def require_pto_isa() -> Path:
     missing = f"The pto-isa headers are not in {headers}."
     for elsewhere in folder.glob("*-linux/include/pto"):
         raise SetupError(f"{missing} Run `export PTO_TILE_LIB_CODE_PATH={shlex.quote(str(elsewhere.parents[1]))}`.")
-    raise SetupError(
-        f"{missing} Install the pto-isa package that matches your CANN, or clone pto-isa and set "
-        "PTO_TILE_LIB_CODE_PATH to the clone."
-    )
+    fix = "Install this CANN's pto-isa package, or set PTO_TILE_LIB_CODE_PATH to it." if own_pypto() else GET_PTO_ISA
+    raise SetupError(f"{missing} {fix}")
 
 
 def version() -> str | None:

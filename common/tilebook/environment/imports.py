@@ -10,11 +10,20 @@ from pathlib import Path
 from types import ModuleType
 
 from tilebook.environment import cann
+from tilebook.environment.folders import replace_unwritable_pypto_folders
 from tilebook.errors import SetupError
 
 PYPTO_VERSION = "0.2.0"
 STAND_IN_VERSION = "0.0+standin"  # of the torch_npu that `tilebook run` provides
 PYPTO_PYTHONS = ((3, 10), (3, 11), (3, 12))
+# For each CANN, a torch and torch_npu that torch_npu's table of versions pairs with it.
+TORCH_PAIRS: dict[tuple[int, ...], tuple[str, str]] = {
+    (8, 5): ("2.8.0", "2.8.0.post2"),
+    (9, 0): ("2.8.0", "2.8.0.post4"),
+    (9, 1): ("2.12.0", "2.12.0"),
+}
+# On x86_64 most releases of torch_npu require torch's +cpu build, which only this index has.
+CPU_INDEX = "--extra-index-url https://download.pytorch.org/whl/cpu"
 
 
 def installed_version(distribution: str) -> str | None:
@@ -86,6 +95,8 @@ def import_pypto() -> ModuleType:
             f"project shares the name. Uninstall it or take it off the path, then run "
             f"`pip install pypto=={PYPTO_VERSION}`."
         )
+    if "pypto" not in sys.modules:
+        replace_unwritable_pypto_folders()
     try:
         return importlib.import_module("pypto")
     except Exception as error:
@@ -95,7 +106,18 @@ def import_pypto() -> ModuleType:
                 f"`import pypto` fails: {cause}. ASCEND_HOME_PATH is set ({cann.home()}), so PyPTO wants CANN's "
                 f"libraries, and they do not load. {cann.how_to_load()} Without a chip, run `unset ASCEND_HOME_PATH`."
             ) from None
-        raise SetupError(f"`import pypto` fails in {folder}: {cause}. {_reinstall('pypto')}") from None
+        fix = _reinstall("pypto")
+        if is_canns_pypto():
+            fix = (
+                "This is CANN's own copy, which builds its bindings at the first import in a Python that it has none "
+                "for. That needs the system's cmake, Python's headers and `pip install 'pybind11>=2.13.6'`."
+            )
+        raise SetupError(f"`import pypto` fails in {folder}: {cause}. {fix}") from None
+
+
+def is_canns_pypto() -> bool:
+    folder, home = location("pypto"), cann.home()
+    return bool(home and folder and folder.resolve().is_relative_to(home.resolve()))
 
 
 def why_pypto_has_no_wheel() -> str | None:
@@ -124,9 +146,12 @@ def _mismatch(torch: str, torch_npu: str) -> str | None:
 
 
 def _install_torch_npu(torch: str) -> str:
+    found = release(cann.version() or "")
+    known = found if found in TORCH_PAIRS else (9, 0)
+    paired_torch, torch_npu = TORCH_PAIRS[known]
     return (
-        f"Run `pip install 'torch_npu=={torch.partition('+')[0]}.*'`, or install the pair that your CANN names "
-        "(CANN 9.0.0: `pip install torch==2.8.0 torch_npu==2.8.0.post4`)."
+        f"Run `pip install 'torch_npu=={torch.partition('+')[0]}.*' {CPU_INDEX}`, or install the pair for your CANN "
+        f"(for {known[0]}.{known[1]}: `pip install torch=={paired_torch} torch_npu=={torch_npu} {CPU_INDEX}`)."
     )
 
 

@@ -15,6 +15,7 @@ class Backend(abc.ABC):
     cuda = False  # whether it runs a sample's Triton files, not its PyPTO ones
     # The mode in which a check tries further tilings at no cost in compiles, if there is one.
     rehearsal: str | None = None
+    fragile = False  # whether a case that fails can end its process, or spoil it for the cases that follow
 
     @abc.abstractmethod
     def prepare(self) -> tuple[torch.device, str]:
@@ -27,6 +28,17 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def kernels_off(self) -> contextlib.AbstractContextManager[list[Any]]:
         """In this block no kernel runs. Gives a list that grows by one for each that would have."""
+
+    def device_count(self) -> int:
+        """How many devices the mode can use, found without opening any. 0 if it runs on the host."""
+        return 0
+
+    def build(self) -> None:  # noqa: B027 (most modes have nothing to build)
+        """Make what all processes in this mode share, so that none of them pays for it."""
+
+    def is_spoiled(self) -> bool:
+        """Whether a failure has left this process unable to run another case."""
+        return False
 
     def synchronize(self, device: torch.device) -> None:  # noqa: B027 (most modes have nothing to wait for)
         """Wait for the work that has been launched, and raise its faults."""

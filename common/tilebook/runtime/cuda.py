@@ -47,6 +47,9 @@ class Cuda(Backend):
     def prepare(self) -> tuple[torch.device, str]:
         return device(), describe()
 
+    def device_count(self) -> int:
+        return 0 if INTERPRETED else torch.cuda.device_count()
+
     def launch(self, operator: Operator, kernel: Launch, place: torch.Tensor, values: Sequence[Any]) -> None:
         """Triton launches on the current device's current stream, so make the tensors' device the current one."""
         index = place.get_device()

@@ -1,23 +1,35 @@
 """The npu mode: PyPTO's own launch on the chip."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from tilebook.ascend import npu
-from tilebook.contract.operator import Arguments, Operator
+from tilebook.ascend import npu, npu_formats
+from tilebook.contract.operator import Arguments, Launch, Operator
 from tilebook.runtime import call
 from tilebook.runtime.pypto_backend import PyptoBackend
 from tilebook.tiling import chip
 
 
 class Npu(PyptoBackend):
-    name = "npu"
+    name, fragile = "npu", True
 
     def prepare(self) -> tuple[torch.device, str]:
         return npu.device(), npu.describe()
+
+    def device_count(self) -> int:
+        return npu.device_count()
+
+    def is_spoiled(self) -> bool:
+        return npu.is_spoiled()
+
+    def launch(self, operator: Operator, kernel: Launch, place: torch.Tensor, values: Sequence[Any]) -> None:
+        outputs = len(values) - len(operator.parameters)
+        written = {*range(outputs), *(outputs + place for place in operator.changed_places)}
+        super().launch(operator, functools.partial(npu_formats.call_plain, kernel, written), place, values)
 
     @contextlib.contextmanager
     def scope(self, device: torch.device) -> Iterator[None]:

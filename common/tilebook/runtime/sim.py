@@ -27,6 +27,9 @@ class Sim(PyptoBackend):
         interpreter.require_compiler()
         return torch.device("cpu"), f"PyPTO {private.version()}'s compiler and interpreter on the host; no chip"
 
+    def build(self) -> None:
+        interpreter.library()
+
     def scope(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
         return private.intercept(_simulate)
 

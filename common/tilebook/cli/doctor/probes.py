@@ -2,7 +2,6 @@
 
 import importlib.util
 import inspect
-import os
 import platform
 import subprocess
 import sys
@@ -10,9 +9,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tilebook.ascend import interpreter
-from tilebook.environment import cann, imports
+from tilebook.environment import cann, device_compiler, imports
 from tilebook.environment.devices import select_npu
-from tilebook.environment.folders import cache_folder
+from tilebook.environment.folders import cache_folder, can_write
 from tilebook.errors import SetupError
 from tilebook.tiling import store
 
@@ -44,13 +43,13 @@ def torch() -> str:
 
 
 def pypto() -> str:
-    module, folder, home = imports.import_pypto(), imports.location("pypto"), cann.home()
-    found = f"{imports.installed_version('pypto')}, {folder}"
-    if home and folder and folder.resolve().is_relative_to(home.resolve()):
-        found += "; this is CANN's own copy, which hides any that pip installed"
+    module = imports.import_pypto()
+    found = f"{imports.installed_version('pypto')}, {imports.location('pypto')}"
+    if imports.is_canns_pypto():
+        found += "; this is CANN's own copy, the one to use for the npu mode"
     # CANN 9.1's copy and the development branch have one version number, and differ in this keyword.
-    if "new_ir" in inspect.signature(module.frontend.jit).parameters:
-        found += "; it has the new front end (new_ir), which tilebook has not been tried on"
+    if (new_ir := inspect.signature(module.frontend.jit).parameters.get("new_ir")) and new_ir.default:
+        found += "; it has the new front end (new_ir), which tilebook's kernels have been traced in but not compiled by"
     return found
 
 
@@ -81,9 +80,8 @@ def cache() -> str:
         found = f"{folder}; the first sim run builds PyPTO's interpreter there, in about a minute"
     else:
         found = str(folder)
-    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
-    if not (existing.is_dir() and os.access(existing, os.W_OK)):
-        raise SetupError(f"Cannot write {folder}: {existing} is no writable folder. Set TILEBOOK_CACHE_DIR to one.")
+    if not can_write(folder):
+        raise SetupError(f"Cannot write {folder}. Set TILEBOOK_CACHE_DIR, or HOME, to a writable folder.")
     return found
 
 
@@ -132,7 +130,9 @@ PROBES = (
     Probe("cache", cache, ("sim",), after=("libraries",)),
     Probe("tilings", tilings, (), after=("libraries",)),
     Probe("CANN", cann_toolkit, ("npu",)),
-    Probe("pto-isa", lambda: str(cann.require_pto_isa()), ("npu",), after=("CANN",)),
+    Probe("pto-isa", device_compiler.require_matching_headers, ("npu",), after=("CANN",)),
+    Probe("programs", device_compiler.require_programs, ("npu",), after=("CANN",)),
+    Probe("AI CPU g++", device_compiler.require_control_compiler, (), after=("CANN",)),
     Probe("torch_npu", torch_npu, ("npu",), after=("torch",), package="torch_npu"),
     Probe("NPU", npu, ("npu",), after=("torch_npu",)),
     Probe("Triton", triton, ("cuda",), after=("torch",), package="triton"),
