@@ -24,15 +24,24 @@ class Machine:
         if "TILEBOOK_CACHE_DIR" in os.environ:  # the interpreter takes a minute to build
             self.env["TILEBOOK_CACHE_DIR"] = os.environ["TILEBOOK_CACHE_DIR"]
         self.env |= {"TILEBOOK_TILINGS": folder / "tilings.json", "ASCEND_PROCESS_LOG_PATH": folder / "log"}
+        (folder / "tmp").mkdir(exist_ok=True)
+        self.env["TMPDIR"] = folder / "tmp"
+
+    def start(self, *command, **changes):
+        env = {name: str(value) for name, value in (self.env | changes).items() if value is not None}
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(list(map(str, command)), cwd=self.folder, env=env, text=True, **streams)
 
     def run(self, *command, **changes):
         """The result's `text` is stdout and stderr together."""
-        env = {name: str(value) for name, value in (self.env | changes).items() if value is not None}
-        done = subprocess.run(
-            list(map(str, command)), cwd=self.folder, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True
-        )
-        done.text = done.stdout + done.stderr
+        with self.start(*command, **changes) as process:
+            out, err = process.communicate()
+        done = subprocess.CompletedProcess(command, process.returncode, out, err)
+        done.text = out + err
         return done
+
+    def left_behind(self):
+        return list((self.folder / "tmp").glob("tilebook-*"))
 
     def python(self, *arguments, **changes):
         return self.run(sys.executable, *arguments, **changes)
@@ -64,14 +73,20 @@ def host(tmp_path):
 
 @pytest.fixture
 def box(host):
+    return make_box(host)
+
+
+def make_box(host):
     """Two fake chips, with CANN and pto-isa. See fake_box/."""
     if not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"):
         pytest.skip("the fake torch_npu needs a torch with Python back ends, such as 2.13")
-    host.write("cann/include/pto/pto-inst.hpp")
+    host.write("cann/include/pto/common/pto_instr.hpp", "SaturationMode TSETFMATRIX")
+    host.write("cann/toolkit/toolchain/hcc/bin/aarch64-target-linux-gnu-g++")
     host.write("cann/x86_64-linux/ascend_toolkit_install.info", "package_name=toolkit\nversion=9.0.0\n")
     host.env |= {
         "ASCEND_HOME_PATH": host.folder / "cann",
         "PYTHONPATH": f"{FAKE_BOX / 'chip'}{os.pathsep}{FAKE_BOX / 'packages'}",
+        "PATH": f"{FAKE_BOX / 'bin'}{os.pathsep}{host.env['PATH']}",
         "FAKE_NPU_EVENTS": host.folder / "events.jsonl",
         "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # keeps a real torch_npu out
     }

@@ -9,10 +9,12 @@ import sys
 import threading
 
 _one_launch = threading.Lock()
+_compiled = set()
 
 
 def launch(kernel, stream, tensors, annotations):
-    from torch_npu import npu
+    import torch
+    from torch_npu import get_npu_format, habits, npu
 
     from tilebook import emu
 
@@ -23,8 +25,17 @@ def launch(kernel, stream, tensors, annotations):
         hosts, index = [tensor.host for tensor in tensors], tensors[0].device.index
         if os.environ.get("FAKE_NPU_COMPILES"):
             compile_in_this_process(kernel, hosts, annotations)
-        npu.record("launch", kernel=kernel.__name__, device=index, current_device=npu.current_device(), stream=stream)
+        else:
+            os.makedirs(f"{os.environ.get('TILE_FWK_OUTPUT_DIR', 'output')}/output_0_{os.getpid()}_0", exist_ok=True)
+        for place, tensor in enumerate(tensors):
+            if get_npu_format(tensor) not in (0, 1, 2, 30):  # read as plain rows it is rubbish, and writes go astray
+                hosts[place] = torch.ones_like(tensor.host)
+        habits.record(
+            "launch", kernel=kernel.__name__, device=index, current_device=npu.current_device(), stream=stream
+        )
         emu.run_kernel(kernel, tuple(hosts), kernel.kwargs)
+        if habits.applies("FAKE_NPU_WRONG", index):
+            hosts[-1].view(-1)[0] += 1
         npu.busy.add(index)
         if fault := os.environ.get("FAKE_NPU_FAULT"):
             npu.faults.append(fault)
@@ -33,14 +44,18 @@ def launch(kernel, stream, tensors, annotations):
 
 
 def compile_in_this_process(kernel, hosts, annotations):
-    """As the real launch does, so that a failure is PyPTO's own and spoils the process."""
+    """As the real launch does, so that a failure is PyPTO's own and spoils or ends the process."""
     import pypto
 
+    key = kernel, repr(kernel.kwargs), *((host.shape, host.dtype) for host in hosts)
+    if key in _compiled:
+        return
     options = kernel._runtime_options
     kernel._runtime_options = {**options, "run_mode": pypto.RunMode.SIM.value}
     kernel._run_with_cpu = lambda *_: None
     try:
         kernel._execute_kernel(hosts, annotations)
+        _compiled.add(key)
     finally:
         kernel._runtime_options = options
 
