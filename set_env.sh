@@ -38,6 +38,23 @@ _tilebook_load_cann() {
     done
 }
 
+# CANN 9.1 and later bring a PyPTO, and only that one compiles with their headers. It must come ahead of pip's.
+_tilebook_prefer_canns_pypto() {
+    local packages=${ASCEND_HOME_PATH:-}/python/site-packages
+    if [[ -d $packages/pypto && :${PYTHONPATH:-}: != *":$packages:"* ]]; then
+        export PYTHONPATH=$packages${PYTHONPATH:+:$PYTHONPATH}
+    fi
+}
+
+# `import pypto` aborts Python if it cannot make its folders in HOME, and a sample imports it before tilebook.
+_tilebook_replace_unwritable_home() {
+    [[ -n ${HOME:-} ]] && mkdir -p -- "$HOME/.pypto" 2>/dev/null && [[ -w $HOME/.pypto && -w $HOME ]] && return 0
+    [[ -w $1 ]] || return 0
+    export PYPTO_HOME=${PYPTO_HOME:-$1/.cache/pypto} TILEBOOK_CACHE_DIR=${TILEBOOK_CACHE_DIR:-$1/.cache/tilebook}
+    export MPLCONFIGDIR=${MPLCONFIGDIR:-$1/.cache/matplotlib}
+    [[ -n ${ASCEND_WORK_PATH:-} ]] || export ASCEND_PROCESS_LOG_PATH=${ASCEND_PROCESS_LOG_PATH:-$1/.cache/log}
+}
+
 # Prints the first Python that PyPTO has a wheel for.
 _tilebook_find_python() {
     local candidates python found
@@ -74,6 +91,8 @@ _tilebook_set_env() {
     local root python venv
     root=$(dirname -- "$(realpath -- "$1")") || return 2
     _tilebook_load_cann || return 2
+    _tilebook_prefer_canns_pypto
+    _tilebook_replace_unwritable_home "$root"
     export TILE_FWK_DEVICE_ID=${TILE_FWK_DEVICE_ID:-0}
     python=$(_tilebook_find_python "$root") || return 2
     venv=$("$python" "$root/scripts/prepare_python.py" </dev/null) || return 2
@@ -85,7 +104,8 @@ _tilebook_set_env() {
 }
 
 _tilebook_finish() {
-    unset -f _tilebook_load_cann _tilebook_find_python _tilebook_activate _tilebook_set_env _tilebook_finish
+    unset -f _tilebook_load_cann _tilebook_prefer_canns_pypto _tilebook_replace_unwritable_home
+    unset -f _tilebook_find_python _tilebook_activate _tilebook_set_env _tilebook_finish
     return "$1"
 }
 

@@ -26,6 +26,9 @@ VENV = ROOT / ".venv"
 VENV_PYTHON = VENV / "bin" / "python"
 
 FRESH_TORCH = "torch==2.13.0"
+FRESH_PYPTO = "pypto==0.2.0"
+CANNS_PYPTO = "0.2.1"
+CPU_INDEX = "https://download.pytorch.org/whl/cpu"  # on x86_64, torch_npu may require a +cpu torch from here
 FRESH_TRITON = "triton==3.6.*"
 # Each is built for one torch, so whichever version is there stays.
 TIED_TO_TORCH = ("torch", "torch_npu", "triton")
@@ -72,7 +75,7 @@ def missing(extras: list[str]) -> list[str] | None:
         fail(f"TILEBOOK_EXTRAS names {', '.join(unknown)}, but the extras are {', '.join(known)}.")
 
     def is_met(wanted: Requirement) -> bool:
-        # Any copy counts, since CANN 9.1 puts a pypto of its own ahead of ours.
+        # Any copy counts, since a later CANN may put a pypto of its own ahead of ours.
         return bool(wanted.marker and not wanted.marker.evaluate()) or any(
             wanted.name in TIED_TO_TORCH or wanted.specifier.contains(found.version, prereleases=True)
             for found in metadata.distributions(name=wanted.name)
@@ -141,6 +144,8 @@ def pip_install(*requirements: str) -> None:
     kept = [f"{name}=={found}" for name in TIED_TO_TORCH if (found := version(name))]
     if (numpy := version("numpy")) and release(numpy) < (2, 0):
         kept.append("numpy<2")  # what was built against NumPy 1, as CANN's tools are, fails to load under 2
+    if version("pypto") != CANNS_PYPTO:
+        kept.append(FRESH_PYPTO)
     constraints = VENV / "kept-versions.txt"
     constraints.write_text("\n".join(kept))
     say(f"installing {' '.join(requirements)} into {VENV}")
@@ -160,7 +165,8 @@ def fill_venv(extras: list[str]) -> None:
         fail(f"{VENV} has Python {platform.python_version()}, and PyPTO needs 3.10 to 3.12. Move it away, and retry.")
     require_usable_torch()
     if not has_this_checkout() or missing([]) != []:
-        pip_install(*([] if version("torch") else [FRESH_TORCH]), "-e", ".")
+        fresh = [FRESH_TORCH, *["--extra-index-url", CPU_INDEX] * ("npu" in extras)]
+        pip_install(*([] if version("torch") else fresh), "-e", ".")
     torch = str(version("torch")).partition("+")[0]
     pins = {"triton": FRESH_TRITON, "torch_npu": f"torch_npu=={torch}.*"}
     if lacking := missing(extras):

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Sets up, then checks every sample. Arguments go to `tilebook check`: --all, --run_mode emu, --junit FILE, --help.
+# Sets up, then checks every sample. Arguments go to `tilebook check`: --all, --devices all, --junit FILE, --help.
 set -euo pipefail
 
 # shellcheck source=set_env.sh

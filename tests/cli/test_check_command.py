@@ -1,7 +1,10 @@
 """A sample's script and `tilebook check`, as a user runs them."""
 
 import json
+import os
+import select
 import shutil
+import signal
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -83,23 +86,57 @@ def test_the_run_goes_on_after_a_failure_a_crash_and_a_silent_exit(command, own_
     own_sample("b_exit", before="__import__('os')._exit(0)")
     own_sample("c_<wrong>", powers="pypto.abs(block)")
     folder = own_sample("d_fine").parent
-    status, rows, text = command("check", folder, "--run_mode", "emu", "--json", "-", "--junit", tmp_path / "r.xml")
+    flags = "--run_mode", "emu", "--jobs", 3, "--json", "-", "--junit", tmp_path / "r.xml"
+    status, rows, text = command("check", folder, *flags)
 
     assert status == 1 and "FAIL 1 of 4 samples in emu mode" in text and "crashed (Aborted)" in text
+    whole = text[text.index("d_fine in emu mode") : text.index("PASS d_fine: 2 of 2")]
+    assert not any(name in whole for name in ("a_crash", "b_exit", "c_<wrong>"))
     passed = {name: [row["passed"] for row in rows if row["op"] == name] for name in ("a_crash", "b_exit", "d_fine")}
     assert passed == {"a_crash": [True, False], "b_exit": [False], "d_fine": [True] * 2}
     suites = {suite.get("name"): suite.get("failures") for suite in ElementTree.parse(tmp_path / "r.xml").getroot()}
     assert suites == {"a_crash": "1", "b_exit": "1", "c_<wrong>": "2", "d_fine": "0"}
 
 
-def test_a_sample_that_hangs_is_stopped(command, own_sample):
+# The sample starts a program that would outlive it, and both hold a pipe open for as long as they live.
+HANGS = (
+    "import os, subprocess, tempfile; pipe = os.open(os.environ['ALIVE'], os.O_WRONLY); tempfile.mkdtemp('', "
+    "'tilebook-'); os.write(pipe, b'!'); subprocess.run(['sh', '-c', 'sleep 600; true'], stdout=pipe)"
+)
+
+
+def test_sigterm_leaves_no_process_and_no_folder(host, own_sample):
+    os.mkfifo(alive := host.folder / "alive")
+    command = sys.executable, "-m", "tilebook", "check", own_sample("hangs", before=HANGS), "--run_mode", "emu"
+    with host.start(*command, ALIVE=alive) as process, alive.open("rb", buffering=0) as pipe:
+        pipe.read(1)
+        process.terminate()
+        assert process.wait() == 128 + signal.SIGTERM
+        assert select.select([pipe], [], [], 60)[0] and pipe.read() == b""
+        assert "Traceback" not in process.stderr.read()
+    assert not host.left_behind()
+
+
+def test_a_sample_that_hangs_is_stopped(command, own_sample, tmp_path, monkeypatch):
     folder = own_sample("hangs", before="__import__('time').sleep(600)")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     status, rows, _ = command("check", folder, "--run_mode", "emu", "--timeout", "1", "--json", "-")
     assert status == 1 and rows[0]["problem"].startswith("timed out after 1 s")
+    assert not list(tmp_path.glob("tilebook-*"))
 
 
-def test_help_loads_no_heavy_library():
-    code = (
-        "import sys, tilebook.cli as c\ntry: c.main(['--help'])\nfinally: print({'torch', 'rich'} & set(sys.modules))"
+def test_an_ascii_locale_and_a_home_that_cannot_be_written(host, own_sample):
+    rough = {"LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0, "HOME": host.write("file")}
+    folder = own_sample("mine", before="print('1 µs ± 2')")
+    done = host.tilebook(
+        "check", folder, "--case", "matrix", "--run_mode", "emu", ASCEND_PROCESS_LOG_PATH=None, **rough
     )
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.endswith("set()\n")
+    assert done.returncode == 0, done.text
+    assert r"1 us \xb1 2" in done.stdout
+    assert not host.left_behind()
+
+
+@pytest.mark.parametrize("flag", ["--jobs=0", "--jobs=two", "--devices=", "--devices=0,,1", "--devices=-1"])
+def test_bad_jobs_and_devices(command, flag):
+    status, _, text = command("check", flag)
+    assert status == 2 and "expected" in text

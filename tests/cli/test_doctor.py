@@ -34,9 +34,10 @@ def test_a_reader_that_leaves_early_causes_no_traceback(host):
     assert host.run("bash", "-c", '"$0" -m tilebook doctor | head -1', sys.executable, PYTHONUNBUFFERED=1).stderr == ""
 
 
-def test_a_host_is_ready_for_sim_and_damaged_tilings_are_named(host):
+def test_a_host_with_no_home_is_ready_for_sim_and_damaged_tilings_are_named(host):
     host.write("tilings.json", "{")
-    done = host.tilebook("doctor", "--run_mode", "sim")
+    rough = {"HOME": host.write("file"), "ASCEND_PROCESS_LOG_PATH": None, "TILEBOOK_CACHE_DIR": host.folder}
+    done = host.tilebook("doctor", "--run_mode", "sim", **rough)
     assert done.returncode == 0, done.text
     assert readiness(done).items() >= {"npu": "not ready", "sim": "ready", "emu": "ready"}.items()
     assert torch.__version__ in line(done, "torch")
@@ -51,6 +52,7 @@ def test_a_box_is_ready_for_npu(box):
     assert "The npu mode, the default here, is ready" in done.stdout
     assert "Ascend910B3, device 1 of 2" in line(done, "NPU")
     assert "9.0.0" in line(done, "CANN")
+    assert "FIX" not in done.stdout
 
 
 def test_cann_without_its_libraries(host):

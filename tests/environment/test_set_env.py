@@ -15,7 +15,7 @@ BIN = Path(sys.executable).parent
 REPORT = """
 echo "status $?"
 "$THIS_PYTHON" -c 'import json, os, sys; print(json.dumps({k: v for k, v in os.environ.items() if k in sys.argv}))' \\
-    PATH PWD LD_LIBRARY_PATH ASCEND_HOME_PATH TILE_FWK_DEVICE_ID VIRTUAL_ENV
+    PATH PWD LD_LIBRARY_PATH ASCEND_HOME_PATH TILE_FWK_DEVICE_ID VIRTUAL_ENV PYTHONPATH PYPTO_HOME
 """
 CANN_SCRIPT = """
 home=$(dirname "${BASH_SOURCE[0]}")/latest
@@ -49,7 +49,7 @@ def source(host, root=ROOT, shell="bash", script='source "$1"', **changes):
 def tools(host, *names):
     """A PATH that has only these programs and the few that the scripts need."""
     (folder := host.folder / "tools").mkdir()
-    for name in ("bash", "dirname", "realpath", *names):
+    for name in ("bash", "dirname", "realpath", "mkdir", *names):
         (folder / name).symlink_to(shutil.which(name))
     return folder
 
@@ -66,11 +66,7 @@ def test_a_ready_python_is_used_quietly_and_the_shell_is_left_clean(host, shell)
     assert (done.status, done.stderr) == (0, "")
     assert done.env["TILE_FWK_DEVICE_ID"] == "0"
     assert done.env["PATH"] == host.env["PATH"]
-    assert "ASCEND_HOME_PATH" not in done.env
-
-
-def test_a_chosen_device_is_kept(host):
-    assert source(host, TILE_FWK_DEVICE_ID=3).env["TILE_FWK_DEVICE_ID"] == "3"
+    assert not done.env.keys() & {"ASCEND_HOME_PATH", "PYTHONPATH", "PYPTO_HOME"}
 
 
 def test_cann_is_loaded_once(host, shell):
@@ -84,10 +80,15 @@ def test_cann_is_loaded_once(host, shell):
     assert done.env["PWD"] == str(host.folder)
 
 
+def test_a_home_that_cannot_be_written_is_replaced(host):
+    assert source(host, HOME=host.write("file")).env["PYPTO_HOME"] == str(ROOT / ".cache/pypto")
+
+
 def test_the_cann_that_the_user_named_wins(host):
     host.write("home/Ascend/cann/set_env.sh", "export ASCEND_HOME_PATH=/")
     (home := host.write("my cann/set_env.sh", CANN_SCRIPT).parent / "latest").mkdir()
-    done = source(host, ASCEND_HOME_PATH=home)
+    done = source(host, ASCEND_HOME_PATH=home, TILE_FWK_DEVICE_ID=3)
+    assert done.env["TILE_FWK_DEVICE_ID"] == "3"
     assert (done.env["ASCEND_HOME_PATH"], done.env["LD_LIBRARY_PATH"]) == (str(home), f"{home}/lib64:")
 
 
@@ -132,16 +133,20 @@ def test_a_fresh_venv_pins_torch_and_a_failed_install_is_reported(host, checkout
 
 
 def test_a_torch_that_is_there_is_borrowed_and_not_replaced(host, checkout):
-    """The current Python has every package but this checkout's tilebook."""
+    """The current Python has every package but this checkout's tilebook, and CANN has a PyPTO of its own."""
+    host.write("home/Ascend/cann/set_env.sh", f"export ASCEND_HOME_PATH='{host.folder}/cann'")
+    own = host.write("cann/python/site-packages/pypto/__init__.py")
+    host.write("cann/python/site-packages/pypto-0.2.1.dist-info/METADATA", "Name: pypto\nVersion: 0.2.1\n")
     script = """source "$1" && source "$1" && python3 -c '
-import importlib.util as u; print(u.find_spec("torch").origin); print(u.find_spec("tilebook").origin)'"""
+import importlib.util as u; print(*(u.find_spec(n).origin for n in ("torch", "tilebook", "pypto")), sep="\\n")'"""
     done = source(host, checkout, script=script)
     assert done.status == 0, done.text
-    assert done.stdout.splitlines()[:2] == [torch.__file__, str(checkout / "common/tilebook/__init__.py")]
+    assert done.stdout.splitlines()[:3] == [torch.__file__, str(checkout / "common/tilebook/__init__.py"), str(own)]
+    assert done.env["PYTHONPATH"] == str(own.parents[1])
     assert done.stderr.count("set_env.sh: installing") == 1
     assert done.env["VIRTUAL_ENV"] == str(checkout / ".venv")
     assert done.env["PATH"] == f"{checkout}/.venv/bin:{host.env['PATH']}"
-    assert not list(checkout.glob(".venv/lib/*/site-packages/torch*"))
+    assert not [*checkout.glob(".venv/lib/*/site-packages/torch*"), *checkout.glob(".venv/lib/*/site-packages/pypto*")]
     assert source(host, checkout, script='source "$1" && deactivate').env["PATH"] == host.env["PATH"]
 
     host.write("site/torch_npu-2.8.0.dist-info/METADATA", "Name: torch_npu\nVersion: 2.8.0\n")

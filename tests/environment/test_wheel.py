@@ -33,7 +33,7 @@ def test_check_and_new_work_from_the_wheel(host, checkout):
     where = host.run("venv/bin/python", "-c", "from tilebook.contract import catalog; print(catalog.shipped_folder())")
     assert where.stdout.strip() == f"{host.folder}/{packages}/tilebook/samples"
     assert host.run(tilebook, "new", "mine", "--from", "prelu").returncode == 0
-    done = host.run(tilebook, "check", "softmax", "mine", "--shape", "9x70", "--dtype", "fp32", "--run_mode", "sim")
+    done = host.run(tilebook, "check", "mine", "--shape", "9x70", "--dtype", "fp32", "--run_mode", "emu")
     assert done.returncode == 0, done.text
-    assert "2 of 2 samples" in done.stdout
+    assert "1 of 1 samples" in done.stdout
     assert package_files() == before

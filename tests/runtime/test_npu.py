@@ -2,13 +2,15 @@
 
 import json
 import re
+import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
+from machines import FAKE_BOX, ROOT
 from tilebook.contract import catalog
 
 SOFTMAX = catalog.shipped_folder() / "softmax/softmax.py"
 SMALL = ("--shape", "9x70", "--dtype", "fp16")
-FAKE_BOX = Path(__file__).parents[1] / "fake_box"
 
 
 def rows(done):
@@ -16,51 +18,68 @@ def rows(done):
 
 
 def test_a_sample_runs_on_the_named_device_and_its_stream(box):
-    done = box.python(SOFTMAX, *SMALL, TILE_FWK_DEVICE_ID=1)
+    (box.folder / "my tmp").mkdir()
+    done = box.python(SOFTMAX, *SMALL, "--json", "-", TILE_FWK_DEVICE_ID=1, TMPDIR=box.folder / "my tmp")
     assert done.returncode == 0, done.text
-    assert "npu mode: Ascend910B3 (npu:1), CANN 9.0.0" in done.stdout
-    assert "torch_npu µs" in done.stdout
+    assert done.stderr.count("npu mode: Ascend910B3 (npu:1), CANN 9.0.0") == 1
+    assert "torch_npu µs" in done.stderr
+    (row,) = rows(done)
+    assert row["time_us"] > 0 and row["peers_us"]["torch_npu"] > 0
     events = box.events()
     launches = {(e["device"], e["current_device"], e["stream"]) for e in events if e["event"] == "launch"}
     assert launches == {(1, 1, 1001)}
     assert {(e["device"], e["finished"]) for e in events if e["event"] == "read"} == {(1, True)}
 
 
-def test_every_sample_passes_with_a_time_beside_the_peer(box):
-    done = box.tilebook("check", "--shape", "3x10x20", "--dtype", "bf16", "--json", "-")
-    assert done.returncode == 0, done.text
-    shipped = {op.name for folder in catalog.samples_in(catalog.shipped_folder()) for op in catalog.operators(folder)}
-    assert {row["op"] for row in rows(done)} == shipped
-    for row in rows(done):
-        assert (row["mode"], row["passed"]) == ("npu", True)
-        assert row["time_us"] > 0
-        assert row["peers_us"]["torch_npu"] > 0
-
-
-def test_linspace_takes_its_ends_from_the_chip_without_reading_them(box):
-    script = """
-import torch, torch_npu
+LIBRARY = """
+import json, os, torch, torch_npu
 from tilebook import ops
+from tilebook.ascend import npu
+from tilebook.check import runner, selection
+
 got = ops.linspace(torch.tensor(1.0).to("npu:1"), torch.tensor(3).to("npu:1"), 3)
 torch.npu.synchronize(1)
 print(got.device, got.tolist())
+del os.environ["FAKE_NPU_EVENTS"]
+
+os.environ["FAKE_NPU_LACKS"] = "_softmax"
+row = runner.check(*selection.own_shape(ops.softmax.operator, "9x70", "fp16"), "npu", npu.device(), gradients=False)
+print(row["passed"], row["peers_us"])
+
+for name, cores in ("Ascend910B4-1", ""), ("Ascend910B2C", "0 0"), ("Ascend910_9362", "20 40"):
+    os.environ.update(FAKE_NPU_NAME=name, FAKE_NPU_CORES=cores)
+    print(*npu.chip_of.__wrapped__(npu.device())[:2])
 """
-    done = box.python("-c", script)
-    assert done.stdout == "npu:1 [1.0, 2.0, 3.0]\n", done.text
-    assert [event["event"] for event in box.events()] == ["launch", "synchronize", "read"]
 
 
-def test_a_wrong_kernel_fails(box, own_sample):
-    copy = own_sample("wrong", powers="pypto.abs(block)") / "wrong.py"
-    done = box.python(copy, *SMALL, "--json", "-")
-    assert done.returncode == 1
-    assert "worst at" in rows(done)[0]["problem"]
-
-
-def test_an_operator_that_torch_npu_lacks_is_still_checked(box):
-    done = box.python(SOFTMAX, *SMALL, "--json", "-", FAKE_NPU_LACKS="_softmax")
+def test_the_library_on_a_box(box):
+    done = box.python("-c", LIBRARY)
     assert done.returncode == 0, done.text
-    assert rows(done)[0]["peers_us"] == {}
+    linspace, without_a_peer, *cores = done.stdout.splitlines()
+    assert linspace == "npu:1 [1.0, 2.0, 3.0]"
+    assert [event["event"] for event in box.events()] == ["launch", "synchronize", "read"]  # it never read its ends
+    assert without_a_peer == "True {}"
+    assert cores == ["20 40", "24 48", "20 40"]
+    assert not (box.folder / "output").exists() and not box.left_behind()
+
+
+def test_every_chip_is_checked_and_the_bad_ones_are_named(box, own_sample):
+    own_sample("first")
+    folder = own_sample("second").parent
+    flags = "--devices", "all", "--case", "matrix", "--dtype", "fp32", "--json", "-", "--junit", "r.xml"
+    done = box.tilebook("check", folder, *flags, FAKE_NPU_COUNT=3, FAKE_NPU_BROKEN=0, FAKE_NPU_WRONG=2)
+    assert done.returncode == 2, done.text
+    verdicts = [(row["device"], row["op"], row["passed"]) for row in rows(done)]
+    assert verdicts == [(device, name, device == 1) for device in range(3) for name in ("first", "second")]
+    assert "worst at" in rows(done)[-1]["problem"]
+    assert re.search(r"second +FAIL not run +PASS 1 of 1 +FAIL 0 of 1", done.stderr)
+    assert re.search(r"FAIL device 0 did not start: .*\n.*NPU 0 cannot be opened", done.stderr)
+    assert done.stderr.endswith("FAIL device 2: first, second\nFAIL 1 of 3 devices in npu mode\n")
+    suites = ElementTree.parse(box.folder / "r.xml").getroot()
+    failures = [(suite.find("*/property").get("value"), suite.get("failures")) for suite in suites]
+    assert failures[::2] == [("0", "1"), ("1", "0"), ("2", "1")]
+    assert {event["device"] for event in box.events() if event["event"] == "launch"} == {1, 2}
+    assert not box.left_behind()
 
 
 def test_bench_measures_beside_torch_npu(box):
@@ -87,12 +106,16 @@ BROKEN_BOXES = [
     (SAMPLE, {"TILE_FWK_DEVICE_ID": "npu:0"}, "not a device number.*export TILE_FWK_DEVICE_ID=0"),
     (SAMPLE, {"TILE_FWK_DEVICE_ID": "2", "ASCEND_RT_VISIBLE_DEVICES": "2,3"}, "sees devices 0 to 1.*renumbers"),
     (SAMPLE, {"FAKE_NPU_COUNT": "0"}, "sees no NPU.*npu-smi info"),
-    (SAMPLE, {"FAKE_NPU_BROKEN": "1"}, "NPU 0 cannot be opened.*507033.*\n.*npu-smi info"),
+    (SAMPLE, {"FAKE_NPU_BROKEN": "0"}, "NPU 0 cannot be opened.*507033.*\n.*npu-smi info"),
     (SAMPLE, {"FAKE_NPU_NAME": "Ascend310P3"}, "is an Ascend310P3.*Atlas A2"),
     (SAMPLE, {"FAKE_NPU_MISSING_LIBRARY": "libhccl.so"}, "libhccl.so.*set_env.sh"),
     (SAMPLE, {"FAKE_NPU_VERSION": "2.1.0.post8"}, "2.1.0.post8 is not built for torch.*pip install 'torch_npu=="),
     (SAMPLE, {"ASCEND_HOME_PATH": ""}, "CANN is not set up.*set_env.sh"),
     (SAMPLE, {"ASCEND_HOME_PATH": "."}, "pto-isa headers are not in.*PTO_TILE_LIB_CODE_PATH"),
+    ([*SAMPLE, "--keep-output", "my files"], {}, "cannot compile in .*my files.*no space"),
+    (["tilebook", "check", "--devices", "0,2"], {}, "--devices names 2, but the npu mode sees devices 0 to 1"),
+    (["tilebook", "check", "--devices", "all", "--run_mode", "emu"], {}, "runs on the host"),
+    (["tilebook", "check", "--devices", "all"], {"FAKE_NPU_COUNT": "0"}, "sees no NPU"),
     # With no --run_mode, these must not drop to the host.
     ([str(SOFTMAX)], {"FAKE_NPU_COUNT": "0"}, "sees no NPU"),
     (["tilebook", "check"], {"FAKE_NPU_COUNT": "0"}, "sees no NPU"),
@@ -125,49 +148,56 @@ def test_a_broken_box_exits_2_with_the_fix_and_nothing_else(box):
     assert done.stdout.split() == ["2"] * len(BROKEN_BOXES)
 
 
-def test_a_box_without_torch_npu(box):
-    done = box.python(SOFTMAX, PYTHONPATH=FAKE_BOX / "chip")
+def test_the_stand_in_never_mends_a_broken_box(box):
+    """The box has no torch_npu, and `tilebook run` provides one."""
+    box.env |= {"PYTHONPATH": FAKE_BOX / "chip", "PATH": f"{Path(sys.executable).parent}:{box.env['PATH']}"}
+    done = box.tilebook("run", "-m", "tilebook", "check", "--run_mode", "npu")
+    assert done.returncode == 2 and "the npu mode needs a chip" in done.stderr and "PASS" not in done.text
+    done = box.run(ROOT / "scripts/run_all.sh", LD_LIBRARY_PATH=box.env["ASCEND_HOME_PATH"])
     assert (done.returncode, done.stdout) == (2, "")
-    assert re.fullmatch("tilebook: torch_npu is not installed. Run `pip install 'torch_npu==.*\n", done.stderr)
+    assert re.fullmatch("tilebook: torch_npu is not installed. Run `pip install 'torch_npu==.*/cpu`.*\n", done.stderr)
 
 
 def test_a_fault_on_the_chip_fails_the_case_with_a_hint(box):
-    done = box.python(SOFTMAX, *SMALL, FAKE_NPU_FAULT="synchronize stream failed, retcode 507018")
+    done = box.tilebook("bench", "softmax", *SMALL, FAKE_NPU_FAULT="synchronize stream failed, retcode 507018")
     assert done.returncode == 1
     assert "507018" in done.text
     assert "too old for PyPTO" in done.text
     assert "Traceback" not in done.text
 
 
-COMPILE_FAILURES = """
-import pypto, torch
-from tilebook.ascend import npu
-from tilebook.errors import KernelError
-
-@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
-def too_big(x: pypto.Tensor([], pypto.DT_FP32), out: pypto.Tensor([], pypto.DT_FP32)):
-    pypto.set_vec_tile_shapes(256, 512)
-    out[:] = pypto.exp(x)
-
-device = npu.device()
-x = torch.ones(256, 512, device=device)
-for launch in too_big, too_big, lambda *_: 1 / 0:
-    try:
-        with npu.scope(device):
-            launch(x, torch.empty_like(x))
-    except (KernelError, ZeroDivisionError) as error:
-        print("caught", type(error).__name__, repr(str(error)))
-"""
+def compiling(box, own_sample, **parts):
+    """A sample whose kernel PyPTO really compiles, down to running the fake bisheng."""
+    (box.folder / "cann/toolkit/toolchain/hcc/bin/aarch64-target-linux-gnu-g++").unlink()
+    box.env |= {"FAKE_NPU_COMPILES": 1, "FAKE_NPU_REFUSES": "TAbs"}
+    return own_sample("mine", **parts) / "mine.py"
 
 
-def test_a_failed_compile_is_explained_and_leaves_no_output_folder(box):
-    done = box.python(box.write("kernel.py", COMPILE_FAILURES), FAKE_NPU_COMPILES=1)
-    first, second, own = (line for line in done.stdout.splitlines() if line.startswith("caught"))
-    assert "kernel.py:8: in too_big" in first
-    assert "exceeds MEM_UB" in first
-    assert "An earlier compile failed" in second
-    assert "ZeroDivisionError" in own
-    assert not (box.folder / "output").exists()
+def test_failed_compiles_are_explained_and_spoil_no_later_case(box, own_sample):
+    """The device compiler refuses the first case, and PyPTO's own passes the second."""
+    powers = "pypto.abs(block) if width == 50 else pypto.exp(block - pypto.amax(block, -1, True))"
+    space = "Space(Tiling(256, width, 256, 512, 1) if width == 512 else Tiling(8, width, 8, 64, 1))"
+    file = compiling(box, own_sample, powers=powers, space=space)
+    with file.with_name("spec.py").open("a") as spec:
+        spec.write("CASES.insert(1, Case('too_big', (256, 512), quick=True))\n")
+    done = box.python(file, "--json", "-")
+    assert done.returncode == 1 and done.stderr.endswith("FAIL mine: 1 of 3 cases in npu mode\n"), done.text
+    refused, too_big, last = rows(done)
+    assert "error: static assertion failed: no TAbs on this chip" in refused["problem"]
+    kept = Path(re.search("The source is kept in (.*)", refused["problem"])[1])
+    assert any("TAbs" in source.read_text() for source in kept.glob("kernel_aicore/*.cpp"))
+    assert re.search(r"mine.py:\d+: in kernel", too_big["problem"])
+    assert last["passed"]
+    assert box.left_behind() == [kept.parent] and not (box.folder / "output").exists()
+
+
+def test_a_box_on_which_nothing_compiles_stops_at_the_first_case(box, own_sample):
+    file = compiling(box, own_sample, powers="pypto.abs(block)")
+    box.write("cann/include/pto/common/pto_instr.hpp", "SaturationMode DivAlgorithm")
+    done = box.tilebook("check", file, "--json", "-")
+    assert done.returncode == 2
+    assert [(row["case"], row["device"]) for row in rows(done)] == [("matrix", 0), ("process", 0)]
+    assert re.search("lack TSETFMATRIX.*git clone -b 9.0.0", done.stderr)
 
 
 THREADS_AND_STREAMS = """

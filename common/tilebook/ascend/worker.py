@@ -24,9 +24,8 @@ from typing import Any, NoReturn
 import torch
 
 from tilebook.ascend.scratch import Scratch
+from tilebook.environment.processes import die_with_parent
 from tilebook.errors import KernelError, SetupError, TilebookError
-
-_PR_SET_PDEATHSIG = 1
 
 
 def default_seconds() -> float:
@@ -35,10 +34,6 @@ def default_seconds() -> float:
         return float(text)
     except ValueError:
         raise SetupError(f"TILEBOOK_COMPILE_SECONDS is {text!r}. Set it to a number of seconds.") from None
-
-
-def die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _skip_inherited_exit_handlers() -> None:

@@ -95,12 +95,11 @@ class SampleProcess:
             if progress.running:
                 progress.rows.append(self._failure(progress.running, f"The process {ending}."))
             if not (wrong := self._explain(progress, pid, words)):
-                Progress(progress.rows).save(self._file)
+                Progress(progress.rows, stderr_offset=self._stderr.stat().st_size).save(self._file)
                 return None
             status, ending, words = 2, "stopped, as no kernel can compile on this box", wrong
-        row = self._failure(
-            {"op": self.name, "case": "process", "shape": [], "dtype": ""}, f"{ending}\n{words}".strip()
-        )
+        identity = {"op": self.name, "case": "process", "shape": [], "dtype": ""}
+        row = self._failure(identity, f"{ending}\n{words}".strip())
         seconds, status = time.monotonic() - self._began, 2 if status == 2 else 1
         return SampleResult(self.name, [*progress.rows, row], seconds, status, ending, started=self._file.exists())
 

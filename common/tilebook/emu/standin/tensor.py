@@ -25,7 +25,8 @@ class NpuTensor(torch.Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if op.namespace != "aten":  # a library's operator has a kernel of its own, which must see the npu tensors
-            return op._op_dk(torch._C.DispatchKey.PrivateUse1, *args, **kwargs)
+            own, shared = torch._C.DispatchKey.PrivateUse1, torch._C.DispatchKey.CompositeExplicitAutograd
+            return op._op_dk(own if op.has_kernel_for_dispatch_key(own) else shared, *args, **kwargs)
         # Where autograd is off, `to` and its like arrive whole, with a device among the positional arguments.
         if (parts := op.decompose(*args, **kwargs)) is not NotImplemented:
             return parts
