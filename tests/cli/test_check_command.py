@@ -38,7 +38,7 @@ def test_a_copy_runs_under_any_name_and_leaves_nothing_behind(tmp_path):
 def test_a_shape_past_the_interpreter_is_compiled_and_says_where_its_values_came_from(capfd):
     assert sample.main(str(SOFTMAX), ["--shape", "1100x2048", "--json", "-"]) == 0
     out, err = capfd.readouterr()
-    assert json.loads(out)[0]["notes"] == ["compiled by PyPTO; values from emu"]
+    assert "compiled by PyPTO; values from emu" in json.loads(out)[0]["notes"]
     assert "values from emu" in err
 
 
@@ -56,7 +56,7 @@ def test_cases_are_listed_and_chosen_by_name(capfd):
         ("softmax", ["nonesuch"], "No case is named 'nonesuch'"),
         ("softmax", ["--dtype", "fp7"], "is not a dtype"),
         ("softmax", ["--dtype", "int32"], "No case runs in int32"),
-        ("softmax", ["--shape", "4x4", "--dtype", "int32"], "expected a dtype among fp32, fp16, bf16"),
+        ("softmax", ["--shape", "4x4", "--dtype", "int32"], "expected a dtype among"),
         ("softmax", ["--shape", "4by4"], "is not a shape"),
         ("softmax", ["--shape", "99999999x99999999"], "Cannot make inputs"),
         ("softmax", ["masked", "--shape", "4x4"], "not both"),

@@ -59,10 +59,12 @@ def run(
 
 def run_alone(target: Path, flags: Sequence[str], backend: Backend, console: Console, json_target: str | None) -> int:
     """For a sample's own command line, in a mode where a case can end the process."""
-    result = SampleProcess(target, flags, backend).run()
-    if result.ending and len(result.rows) + (result.exit_status != 2) > 1:  # else it has said why, in one message
+    result = SampleProcess(target, flags, backend, to_stderr=json_target == "-").run()
+    if result.exit_status == 2 and len(result.rows) == 1:
+        return 2  # it has said why, in one message
+    if result.ending:
         table.show_problems(console, result.rows)
-        report.write_json(json_target, result.rows)
+    report.write_json(json_target, result.rows)
     return result.exit_status
 
 

@@ -71,7 +71,7 @@ def _run(args: argparse.Namespace, argv: Sequence[str]) -> int:
         if progress.spoiled:
             return 1
     table.show(console, folder.name, rows)
-    report.write_json(args.json, rows)
+    report.write_json(None if args.progress else args.json, rows)  # else the process that started this one does
     progress.finished = True
     progress.save(args.progress)
     return 0 if all(row["passed"] for row in rows) else 1
