@@ -15,6 +15,8 @@ from tilebook.runtime.record import track
 
 __all__ = ["Plan", "ffn", "geglu", "gelu", "linspace", "load", "prelu", "silu", "softmax", "swiglu", "track"]
 __all__ += ["linear", "quant_linear", "rms_norm"]
+__all__ += ["linear", "quant_linear"]
+__all__ += ["attention"]
 
 # These take their names first, so that no copy of a sample can, wherever it lies and whatever it is called.
 silu = _registry.shipped("activation", "silu")
@@ -26,6 +28,7 @@ prelu = _registry.shipped("prelu")
 linspace = _registry.shipped("linspace")
 rms_norm = _registry.shipped("rms_norm")
 ffn = _registry.shipped("ffn")
+attention = _registry.shipped("attention")
 linear = _registry.shipped("linear", "linear")
 quant_linear = _registry.shipped("linear", "quant_linear")
 

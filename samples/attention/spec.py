@@ -1,0 +1,156 @@
+"""The contract of attention: softmax(q kᵀ * scale) v, for each head, on [batch, seq, heads, dim]."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, bfloat16, float16, float32
+
+from tilebook.spec import (
+    ArgumentError,
+    Case,
+    Comparison,
+    Operator,
+    Shape,
+    require_choice,
+    require_like,
+    require_number,
+    require_tensor,
+    ulp,
+)
+
+LARGEST_HEAD = 256
+
+
+# EDIT: the arguments, their checks and the output's shape.
+def infer(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, scale: float | None = None) -> Tensor:
+    require_tensor("q", q)
+    if q.dim() != 4 or not 0 < q.shape[3] <= LARGEST_HEAD:
+        raise ArgumentError(
+            f"q: expected shape [batch, seq, heads, dim] with dim from 1 to {LARGEST_HEAD}, got {list(q.shape)}"
+        )
+    batch, _, heads, dim = q.shape
+    require_like("k", k, q)
+    if k.dim() != 4 or k.shape[0] != batch or k.shape[3] != dim:
+        raise ArgumentError(f"k: expected shape [{batch}, seq, kv_heads, {dim}], got {list(k.shape)}")
+    if heads and (k.shape[2] == 0 or heads % k.shape[2]):
+        raise ArgumentError(
+            f"k: expected a number of heads that divides q's {heads}, got {k.shape[2]}. "
+            "If the heads come before the sequence, pass .transpose(1, 2)"
+        )
+    require_like("v", v, q, k.shape)
+    require_choice("causal", causal, (False, True))
+    if scale is not None:
+        require_number("scale", scale)
+        if not abs(scale) <= torch.finfo(float32).max:
+            raise ArgumentError(f"scale: expected a number that is finite in fp32, got {scale}")
+    return q.new_empty(q.shape)
+
+
+def visible(q: Tensor, k: Tensor, causal: bool) -> Tensor:
+    """[queries, keys]. A causal mask is aligned to the last key: the last query sees them all."""
+    everything = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool, device=q.device)
+    return everything.tril(k.shape[1] - q.shape[1]) if causal else everything
+
+
+# EDIT: the reference. Gradients come from it too.
+def reference(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None) -> Tensor:
+    k, v = (x.repeat_interleave(q.shape[2] // max(x.shape[2], 1), 2) for x in (k, v))
+    scores = torch.einsum("bqhd,bkhd->bhqk", q * scale_of(q, scale), k)
+    seen = visible(q, k, causal)
+    sees_any = seen.any(-1, keepdim=True)  # a softmax over no keys would be NaN, and so would its gradient
+    weights = scores.masked_fill_(sees_any & ~seen, -math.inf).softmax(-1)
+    return torch.einsum("bhqk,bkhd->bqhd", weights, v).masked_fill(~sees_any[..., None], 0.0)
+
+
+def eager(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None) -> Tensor:
+    """PyTorch's `is_causal` is aligned to the first key, so it serves only for equal lengths."""
+    mask = visible(q, k, causal) if causal and q.shape[1] != k.shape[1] else None
+    options = {"is_causal": causal and mask is None, "scale": scale, "enable_gqa": True}
+    return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), mask, **options).transpose(1, 2)
+
+
+def scale_of(q: Tensor, scale: float | None) -> float:
+    return q.shape[3] ** -0.5 if scale is None else scale
+
+
+def bound(c: Comparison) -> str | None:
+    """1 ULP, and what small relative errors in the weights do to the terms of each sum.
+
+    A weight is rounded to the inputs' dtype for the cube unit, and carries the fp32 noise of its score.
+    """
+    if not c.got.numel() or not c.arguments["k"].numel():
+        return c.within(0.0, "the exact value")
+    q, k, v = (c.arguments[name].float().nan_to_num(0.0, 0.0, 0.0) for name in "qkv")
+    causal, scale = c.arguments["causal"], c.arguments["scale"]
+    score = q.norm(dim=-1, keepdim=True) * k.norm(dim=-1).max() * abs(scale_of(q, scale))
+    relative = torch.finfo(c.dtype).eps / 2 + 2e-6 + 2e-7 * score
+    allowed = ulp(c.rounded, c.dtype) + relative * reference(q, k, v.abs(), causal, scale)
+    return c.within(allowed, "1 ULP and the rounding of the weights")
+
+
+def example(shape: Shape, dtype: torch.dtype, keys: int | None = None, kv_heads: int | None = None) -> dict[str, Any]:
+    """`shape` is q's. Its scores are spread widely, so that a few keys decide each result and a lost one shows."""
+    if len(shape) != 4:
+        raise ArgumentError(f"attention: expected a shape of batch x seq x heads x dim, got {list(shape)}")
+    batch, queries, heads, dim = shape
+    kv_shape = batch, queries if keys is None else keys, heads if kv_heads is None else kv_heads, dim
+    return {
+        name: x.to(dtype) for name, x in zip("qkv", (3 * torch.randn(shape), *torch.randn(2, *kv_shape)), strict=True)
+    }
+
+
+def flops(q: Tensor, k: Tensor, causal: bool, **_: Any) -> int:
+    queries, keys = q.shape[1], k.shape[1]
+    seeing = min(queries, keys)
+    pairs = seeing * keys - math.comb(seeing, 2) if causal else queries * keys
+    return 4 * pairs * q.shape[0] * q.shape[2] * q.shape[3]
+
+
+def heads_first(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def growing(k: Tensor) -> Tensor:
+    """Each key is larger than the one before, so that blocks have very different top scores."""
+    return k * torch.linspace(0.1, 40, k.shape[1], device=k.device)[:, None, None].to(k.dtype)
+
+
+HALF_FIRST = (float16, bfloat16, float32)
+IN_EMU: dict[str, Any] = {"quick": True, "compiled": False}
+
+# EDIT: the cases. The quick ones make the default run.
+CASES = [
+    Case("prefill", (1, 150, 2, 24), keys=171, kv_heads=1, causal=True, dtypes=HALF_FIRST, quick=True),
+    Case("decode", (2, 1, 6, 40), keys=1100, kv_heads=2, causal=True, k=heads_first, dtypes=HALF_FIRST, quick=True),
+    Case("grouped", (2, 45, 6, 20), keys=150, kv_heads=2, causal=True, v=heads_first, scale=-0.2, **IN_EMU),
+    Case("no_mask", (2, 37, 2, 16), keys=101, q=heads_first, dtypes=(bfloat16, float32, float16), **IN_EMU),
+    Case("more_queries_than_keys", (2, 70, 2, 8), keys=37, causal=True, **IN_EMU),
+    Case("top_rises", (1, 40, 1, 16), keys=110, causal=True, k=growing, **IN_EMU),
+    Case("top_falls", (1, 40, 1, 16), keys=110, causal=True, k=lambda k: growing(k).flip(1), **IN_EMU),
+    Case("far_below_zero", (1, 20, 1, 8), causal=True, q=lambda q: q / 99 + 300, k=lambda k: k / 99 - 300, **IN_EMU),
+    Case("no_keys", (2, 3, 2, 8), keys=0, **IN_EMU),
+    Case("no_queries", (2, 0, 2, 8), keys=3),
+    Case("empty_batch", (0, 3, 2, 8)),
+    Case("one_number", (1, 1, 1, 1)),
+    Case("largest_head", (1, 19, 2, 256), keys=530, kv_heads=1, causal=True),
+    Case("many_heads_share", (1, 1, 71, 64), keys=90, kv_heads=1),
+    Case("strided", (2, 20, 2, 32), causal=True, k=lambda k: k[:1].expand_as(k), v=lambda v: v.mT.contiguous().mT),
+    Case("long", (1, 1100, 32, 128), kv_heads=8, causal=True, dtypes=[bfloat16]),
+]
+BENCHMARKS = [
+    Case("llama_prefill", (4, 1024, 32, 128), kv_heads=8, causal=True, dtypes=[float16], only="ascend", cann_us=389.7),
+    Case("llama_decode", (16, 1, 32, 128), keys=2048, kv_heads=8, dtypes=[float16], only="ascend"),
+]
+
+OPERATOR = Operator(
+    infer=infer,
+    reference=reference,
+    eager=eager,
+    bound=bound,
+    example=example,
+    cases=CASES,
+    benchmarks=BENCHMARKS,
+    flops=flops,
+)
