@@ -1,18 +1,26 @@
 """Machines to run commands on: this one without its Ascend settings, and a fake NPU box."""
 
+import importlib.util
 import json
 import os
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
 import torch
 
+import warm_python
+
 ROOT = Path(__file__).parents[1]
 FAKE_BOX = Path(__file__).parent / "fake_box"
 _SETTINGS = ("ASCEND_", "TILE_FWK_", "PTO_", "TILEBOOK_", "TRITON_", "TORCH_DEVICE_", "PYTHONPATH", "VIRTUAL_ENV")
+
+
+def _result(status, out, err):
+    return types.SimpleNamespace(returncode=status, stdout=out, stderr=err, text=out + err)
 
 
 class Machine:
@@ -20,6 +28,7 @@ class Machine:
 
     def __init__(self, folder):
         self.folder = folder
+        self.warm = False  # whether `python` may start with torch imported
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(_SETTINGS)}
         if "TILEBOOK_CACHE_DIR" in os.environ:  # the interpreter takes a minute to build
             self.env["TILEBOOK_CACHE_DIR"] = os.environ["TILEBOOK_CACHE_DIR"]
@@ -27,24 +36,26 @@ class Machine:
         (folder / "tmp").mkdir(exist_ok=True)
         self.env["TMPDIR"] = folder / "tmp"
 
+    def _env(self, changes):
+        return {name: str(value) for name, value in (self.env | changes).items() if value is not None}
+
     def start(self, *command, **changes):
-        env = {name: str(value) for name, value in (self.env | changes).items() if value is not None}
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen(list(map(str, command)), cwd=self.folder, env=env, text=True, **streams)
+        return subprocess.Popen(list(map(str, command)), cwd=self.folder, env=self._env(changes), text=True, **streams)
 
     def run(self, *command, **changes):
         """The result's `text` is stdout and stderr together."""
         with self.start(*command, **changes) as process:
             out, err = process.communicate()
-        done = subprocess.CompletedProcess(command, process.returncode, out, err)
-        done.text = out + err
-        return done
+        return _result(process.returncode, out, err)
+
+    def python(self, *arguments, **changes):
+        if self.warm:
+            return _result(*warm_python.run(list(map(str, arguments)), self.folder, self._env(changes)))
+        return self.run(sys.executable, *arguments, **changes)
 
     def left_behind(self):
         return list((self.folder / "tmp").glob("tilebook-*"))
-
-    def python(self, *arguments, **changes):
-        return self.run(sys.executable, *arguments, **changes)
 
     def tilebook(self, *arguments, **changes):
         return self.python("-m", "tilebook", *arguments, **changes)
@@ -83,6 +94,7 @@ def make_box(host):
     host.write("cann/include/pto/common/pto_instr.hpp", "SaturationMode TSETFMATRIX")
     host.write("cann/toolkit/toolchain/hcc/bin/aarch64-target-linux-gnu-g++")
     host.write("cann/x86_64-linux/ascend_toolkit_install.info", "package_name=toolkit\nversion=9.0.0\n")
+    host.warm = importlib.util.find_spec("torch_npu") is None  # torch would have loaded a real one
     host.env |= {
         "ASCEND_HOME_PATH": host.folder / "cann",
         "PYTHONPATH": f"{FAKE_BOX / 'chip'}{os.pathsep}{FAKE_BOX / 'packages'}",

@@ -77,7 +77,7 @@ def test_a_bad_name_or_output_file_is_refused_before_anything_runs(command):
 
 
 def test_an_operator_is_checked_by_its_own_name(command):
-    status, rows, _ = command("check", "swiglu", "--run_mode", "emu", "--json", "-")
+    status, rows, _ = command("check", "swiglu", "--shape", "4x32", "--run_mode", "emu", "--json", "-")
     assert status == 0 and {row["op"] for row in rows} == {"swiglu"}
 
 
@@ -129,7 +129,16 @@ def test_an_ascii_locale_and_a_home_that_cannot_be_written(host, own_sample):
     rough = {"LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0, "HOME": host.write("file")}
     folder = own_sample("mine", before="print('1 µs ± 2')")
     done = host.tilebook(
-        "check", folder, "--case", "matrix", "--run_mode", "emu", ASCEND_PROCESS_LOG_PATH=None, **rough
+        "check",
+        folder,
+        "--case",
+        "matrix",
+        "--dtype",
+        "fp32",
+        "--run_mode",
+        "emu",
+        ASCEND_PROCESS_LOG_PATH=None,
+        **rough,
     )
     assert done.returncode == 0, done.text
     assert r"1 us \xb1 2" in done.stdout

@@ -61,6 +61,7 @@ def test_cann_without_its_libraries(host):
     host.env.pop("LD_LIBRARY_PATH", None)
     doctor = host.tilebook("doctor")
     assert line(doctor, "pypto").startswith("FIX")
+    host.warm = True
     for done in doctor, host.tilebook("check"):
         assert done.returncode == 2
         assert "libc_sec.so" in done.text
