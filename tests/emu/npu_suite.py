@@ -10,6 +10,7 @@ import torch
 import torch_npu
 
 from tilebook import cli
+from tilebook.emu import KernelFault, host_kernels
 from tilebook.environment.imports import import_torch_npu
 
 X = torch.arange(32.0).view(4, 8)
@@ -29,6 +30,33 @@ def test_kernel_on_any_device(index):
         torch.npu.synchronize()
     assert (x.is_npu, out.device, os.environ["TILE_FWK_DEVICE_ID"]) == (True, torch.device("npu", index), "0")
     assert torch.equal(out.cpu(), 2 * X)
+
+
+@pypto.frontend.jit
+def patch(x: pypto.Tensor(), out: pypto.Tensor()):
+    pypto.assemble(x, [1, 0], out)
+
+
+def test_one_write_may_patch_a_tensor_that_has_values_but_not_an_empty_one():
+    with host_kernels():
+        patch(X.npu(), out := torch.zeros(6, 8, device="npu"))
+    assert torch.equal(out.cpu(), torch.nn.functional.pad(X, (0, 0, 1, 1)))
+    with pytest.raises(KernelFault, match="16 of the 48 elements"), host_kernels():
+        patch(X.npu(), torch.empty(6, 8, device="npu"))
+
+
+def test_matmul_gives_a_kernels_bits():
+    @pypto.frontend.jit
+    def gram(x: pypto.Tensor(), out: pypto.Tensor()):
+        out[:] = pypto.matmul(x, x, x.dtype, b_trans=True)
+
+    x = torch.randn(256, 2048, generator=torch.Generator().manual_seed(0)).bfloat16().npu()
+    gram(x, out := x.new_empty(256, 256))
+    assert torch.equal(out, x @ x.T)
+
+
+def test_rand_takes_an_integer_dtype():
+    assert torch.rand(3, dtype=torch.int32, device="npu").tolist() == [0, 0, 0]
 
 
 def test_devices_do_not_mix():

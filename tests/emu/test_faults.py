@@ -338,10 +338,11 @@ FAULTS = {
         """,
         X + 1,
     ),
-    "Python's min": Case(
+    "Python's min in a helper": Case(
         "symbolic",
-        "out[:] = pypto.view(x, [10, 8], [0, 0], valid_shape=[{|pypto.}min(n, 10), 8]) + 1.0  # <-",
+        "out[:] = pypto.view(x, [10, 8], [0, 0], valid_shape=[clamped(n), 8]) + 1.0",
         X + 1,
+        before="def clamped(n): return {|pypto.}min(n, 10)  # <-",
     ),
     "mixed dtypes": whole("operands", "t + pypto.ones(10, 8, dtype={DT_FP16|DT_FP32})", X + 1),
     "output of another dtype": whole("operands", "pypto.cast(t, {DT_FP16|DT_FP32})", X),
@@ -427,18 +428,6 @@ WARNINGS = {
         """,
         X.cumsum(0),
     ),
-    "temporary shared by inner loops": Case(
-        "loop-order",
-        """
-        for i in pypto.loop(2):
-            temp = pypto.tensor([5, 8], DT_FP32)
-            for j in pypto.loop(5):
-                temp[j : j + 1, :] = x[i * 5 + j : i * 5 + j + 1, :] + 1.0
-            for k in pypto.loop(5{|, submit_before_loop=True}):
-                pypto.assemble(temp[k : k + 1, :] * 2.0, [i * 5 + k, 0], out)  # <-
-        """,
-        2 * X + 2,
-    ),
     "input restated in a loop": Case(
         "python-state",
         """
@@ -492,22 +481,6 @@ WARNINGS = {
         "t + pypto.cast(pypto.sum(pypto.ones(10, 8, dtype={DT_FP16|DT_FP32}), 1, True), DT_FP32)",
         X + 8,
     ),
-    "reduction tile too large": Case(
-        "reduce-tile",
-        """
-        pypto.set_vec_tile_shapes({5|4}, 4096)
-        out[:] = x[0:10, :] + pypto.amax(pypto.ones(10, 4096), 1, True)  # <-
-        """,
-        X + 1,
-    ),
-    "reduction tile too tall": Case(
-        "reduce-tile",
-        """
-        pypto.set_vec_tile_shapes({256|255}, 8)
-        out[:] = x[0:10, :] + pypto.amax(pypto.ones(300, 8), 0, True)  # <-
-        """,
-        X + 1,
-    ),
     "where with a Python float": whole(
         "where-scalar",
         "pypto.cast(pypto.where(t > 0.0, pypto.cast(t, DT_FP16), {0.0|pypto.Element(DT_FP16, 0.0)}), DT_FP32)",
@@ -525,19 +498,8 @@ WARNINGS = {
     "cast that the chip lacks": whole(
         "cast-pair", "pypto.cast(pypto.cast(pypto.cast(t, DT_FP16), {DT_BF16|DT_FP32}), DT_FP32)", X
     ),
-    "same-dtype cast": whole(
-        "cast-pair", "{pypto.cast(t, DT_FP32, pypto.CastMode.CAST_FLOOR)|pypto.floor(t)}", X.floor()
-    ),
     "fractional arange": whole(
-        "arange-step", "t + {pypto.arange(0.0, 4.0, 0.5)|pypto.arange(8.0) * 0.5}", X + torch.arange(8) / 2
-    ),
-    "partial tile between matmuls": Case(
-        "matmul-chain",
-        """
-        first = pypto.matmul(x[0:10, :], pypto.ones(8, 16), DT_FP32){| + 0.0}
-        out[:] = pypto.matmul(first, pypto.ones(16, 8), DT_FP32)  # <-
-        """,
-        16 * X.sum(1, keepdim=True).expand(10, 8),
+        "arange-step", "t + {pypto.arange(0.0, 0.75, 0.1)|pypto.arange(0.0, 4.0, 0.5) * 0.2}", X + torch.arange(8) / 10
     ),
     "matmul operand too wide": Case(
         "matmul-axis",
@@ -552,6 +514,29 @@ WARNINGS = {
         """,
         X - X[:, :1],
     ),
+}
+
+# Each works on the chip, though it looks like one of the above.
+SOUND = {
+    "temporary shared by inner loops": Case(
+        "",
+        """
+        for i in pypto.loop(2):
+            temp = pypto.tensor([5, 8], DT_FP32)
+            for j in pypto.loop(5):
+                temp[j : j + 1, :] = x[i * 5 + j : i * 5 + j + 1, :] + 1.0
+            for k in pypto.loop(5):
+                pypto.assemble(temp[k : k + 1, :] * 2.0, [i * 5 + k, 0], out)
+        """,
+        2 * X + 2,
+    ),
+    "recurrence in an input's name": Case(
+        "", "for _ in range(2):\n    t = x[0:10, :] * 2.0\n    x = x[0:10, :] - 1.0\nout[:] = t", 2 * X - 2
+    ),
+    "bf16 sum": whole("", "t + pypto.cast(pypto.sum(pypto.ones(10, 8, dtype=DT_BF16), 1, True), DT_FP32)", X + 8),
+    "int32 to fp16": whole("", "pypto.cast(pypto.cast(pypto.cast(t, DT_INT32), DT_FP16), DT_FP32)", X.floor()),
+    "log as a method": whole("", "t.log()", X.log()),
+    "matmul of a matmul": whole("", "t @ pypto.ones(8, 16) @ pypto.ones(16, 8)", 16 * X.sum(1, True).expand(10, 8)),
 }
 
 
@@ -585,9 +570,9 @@ def test_unproven_harm_warns_once_and_the_kernel_runs_on(name, tmp_path):
     torch.testing.assert_close(out, case.wanted)
 
 
-@pytest.mark.parametrize("name", [*FAULTS, *WARNINGS])
+@pytest.mark.parametrize("name", [*FAULTS, *WARNINGS, *SOUND])
 def test_mended_twin_is_silent_and_right(name, tmp_path):
-    case = (FAULTS | WARNINGS)[name]
+    case = (FAULTS | WARNINGS | SOUND)[name]
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         torch.testing.assert_close(call(case, True, tmp_path), case.wanted)
@@ -606,7 +591,12 @@ def test_the_manual_lists_exactly_the_kinds_that_emu_reports():
     listed = set(re.findall(r"^\| `([\w-]+)` \| (?:fault|warning|either) ", manual, re.MULTILINE))
     assert listed == set(re.findall(r'\b(?:fault|warn)\(\s*"([\w-]+)"', source))
     assert set(policy.WARNING_KINDS) == set(re.findall(r'\bwarn(?:ing)?\(\s*"([\w-]+)"', source))
-    assert listed - {case.kind for case in (FAULTS | WARNINGS).values()} == {"argument", "aliasing", "cache-key"}
+    assert listed - {case.kind for case in (FAULTS | WARNINGS).values()} == {
+        "argument",
+        "aliasing",
+        "cache-key",
+        "release",
+    }
 
 
 def copy_kernel(folder, annotation, extra=""):

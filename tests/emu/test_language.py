@@ -229,9 +229,9 @@ def test_a_scalar_is_rounded_to_the_tensors_dtype():
     assert applied(lambda t: t * 0.1, x)[0, 0] == 0.2998046875  # 0.300048828125 if 0.1 were kept in fp32
 
 
-def test_each_operation_is_rounded():
-    x = torch.ones(1, 8, dtype=torch.bfloat16)
-    assert applied(lambda t: t + 256.0 - 256.0, x).eq(0).all()
+def test_each_fp16_operation_is_rounded():
+    x = torch.ones(1, 8, dtype=torch.float16)
+    assert applied(lambda t: t + 2048.0 - 2048.0, x).eq(0).all()
 
 
 def test_symbolic_scalars_are_stored_and_broadcast():
@@ -322,3 +322,20 @@ def test_another_pad_value_becomes_the_dtypes_limit():
 def test_what_is_left_out_is_refused_by_name(name, formula):
     with pytest.raises(UnsupportedError, match=rf"test_language.py:{formula.__code__.co_firstlineno}: .*{name}"):
         applied(formula, X)
+
+
+def test_bf16_stays_fp32_from_one_vector_operation_to_the_next():
+    def formula(t):
+        narrow = pypto.cast(t, pypto.DT_BF16)
+        return pypto.cast((narrow * 1.702 + 256.0) - 256.0, pypto.DT_FP32)
+
+    assert torch.equal(applied(formula, X), (X.bfloat16().float() * 1.702 + 256 - 256).bfloat16().float())
+
+
+def test_transposed_batchmatmul_keeps_the_batch_in_the_middle():
+    def formula(t):
+        a, b = pypto.reshape(t[0:12, :], [6, 2, 8]), pypto.reshape(t[0:8, :], [2, 8, 4])
+        return pypto.reshape(pypto.experimental.transposed_batchmatmul(a, b, pypto.DT_FP32), [6, 8])
+
+    wanted = torch.einsum("mbk,bkn->mbn", X[:12].view(6, 2, 8), X[:8].view(2, 8, 4))
+    torch.testing.assert_close(applied(formula, X, shape=(6, 8)), wanted.reshape(6, 8))

@@ -28,6 +28,7 @@ finally:
 SUPPORTED_VERSION = "0.2.0"
 LAST_PASS = "CodegenPreproc"  # after it the graph is tiled, merged and scheduled, as the chip would run it
 PASS_BEFORE_SCHEDULING = "InferParamIndex"  # tiled and merged, with every valid shape, but no buffers yet
+RUN_LAST_FUNCTION = "_device_run_once_data_from_host"  # in pypto.runtime, for what `with pypto.function` built
 
 Kernel = Any  # what @pypto.frontend.jit returns
 Handler = Callable[[Kernel, tuple[Any, ...], dict[str, Any]], None]
@@ -163,3 +164,13 @@ def captured_names(kernel: Kernel) -> dict[str, Any]:
 def declares_dtype(annotation: Any) -> bool:
     """Whether a tensor annotation names a dtype. One that does not still reports fp32."""
     return annotation.status_dtype is not None
+
+
+def asks_for_sim(kernel: Kernel) -> bool:
+    return kernel._runtime_options["run_mode"] == pypto.RunMode.SIM.value
+
+
+def as_annotation(tensor: Any) -> Any:
+    """A tensor that was declared for `with pypto.function`, as a jit kernel would annotate it."""
+    shape = [pypto.DYNAMIC if size == -1 else size for size in tensor._base.GetShape()]
+    return pypto.Tensor(shape, tensor.dtype, format=tensor.format)

@@ -13,7 +13,6 @@ import runpy
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
 from pathlib import Path
 
 from tilebook.cli import options
@@ -41,7 +40,10 @@ def run(args: argparse.Namespace) -> int:
         raise SetupError("name a script or a module: tilebook run SCRIPT [ARG...], or tilebook run -m pytest tests/")
     if not args.is_module and not Path(argv[0]).is_file():
         raise SetupError(f"there is no script at {argv[0]}.")
-    with _variable("TORCH_DEVICE_BACKEND_AUTOLOAD", None if args.no_npu else "0"):  # a real torch_npu stays out
+    from unittest import mock
+
+    # A real torch_npu stays out.
+    with mock.patch.dict(os.environ, {} if args.no_npu else {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}):
         backend_for(args.run_mode)
     from tilebook.emu import host_kernels
 
@@ -73,33 +75,16 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-@contextlib.contextmanager
-def _variable(name: str, value: str | None) -> Iterator[None]:
-    """Set an environment variable in the block, unless `value` is None."""
-    before = os.environ.get(name)
-    if value is not None:
-        os.environ[name] = value
-    try:
-        yield
-    finally:
-        os.environ.pop(name, None)
-        if before is not None:
-            os.environ[name] = before
-
-
-@contextlib.contextmanager
-def _without_a_chip(run_mode: str, no_npu: bool) -> Iterator[None]:
+def _without_a_chip(run_mode: str, no_npu: bool) -> contextlib.AbstractContextManager[None]:
     from tilebook.emu import standin
 
     absence = "--no-npu was given." if no_npu else standin.why_unavailable()
     about = f"There is no stand-in NPU: {absence}" if absence else "torch_npu and its devices are stand-ins."
     print(f"tilebook: no chip is in use; kernels run on the CPU in {run_mode} mode. {about}", file=sys.stderr)
-    with contextlib.ExitStack() as stack:
-        if not absence:
-            stack.enter_context(standin.stand_in())
-            # Without this variable, PyPTO's examples run nothing and exit 0.
-            stack.enter_context(_variable("TILE_FWK_DEVICE_ID", os.environ.get("TILE_FWK_DEVICE_ID", "0")))
-        yield
+    if absence:
+        return contextlib.nullcontext()
+    os.environ.setdefault("TILE_FWK_DEVICE_ID", "0")  # without it, PyPTO's examples run nothing and exit 0
+    return standin.stand_in()
 
 
 def _run_as_main(argv: list[str], is_module: bool) -> None:

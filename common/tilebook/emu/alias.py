@@ -19,7 +19,7 @@ class Alias(Tile):
     owner: Tile
     joined_at: Site | None = None  # for an argument: the `out[:] = ...` that made it an alias
 
-    blank, shared, is_written = map(_of_the_owner, ("blank", "shared", "is_written"))
+    blank, shared, is_written, last_read = map(_of_the_owner, ("blank", "shared", "is_written", "last_read"))
 
     def __init__(self, source: Tile, shape: Sequence[int]) -> None:
         self.owner = owner_of(source)

@@ -1,6 +1,8 @@
 """Runs a kernel or a nested frontend.function with the variables that PyPTO's parser would give it."""
 
+import builtins
 import dis
+import functools
 import linecache
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -9,11 +11,23 @@ from typing import Any
 import pypto
 
 from tilebook.ascend import private
-from tilebook.emu import syntax
+from tilebook.emu import releases, syntax
 from tilebook.emu.faults import Site, fault, user_frame
-from tilebook.emu.scalar import Scalar
+from tilebook.emu.scalar import Scalar, combine
 from tilebook.emu.state import Body, current, warn
 from tilebook.emu.tile import Tile
+
+
+def _on_scalars(name: str, *args: Any, **kwargs: Any) -> Any:
+    """In a kernel's own body, later releases take min and max of two symbolic scalars."""
+    builtin = getattr(builtins, name)
+    if len(args) != 2 or kwargs or not any(isinstance(arg, Scalar) and arg.strict for arg in args):
+        return builtin(*args, **kwargs)
+    releases.note(f"Python's {name} on symbolic scalars")
+    return combine(builtin, *args)
+
+
+_LATER_BUILTINS = {name: functools.partial(_on_scalars, name) for name in ("min", "max")}
 
 
 def call(
@@ -29,7 +43,7 @@ def call(
         return tuple(map(resolved, value)) if type(value) is tuple else value
 
     code = source.__code__
-    scope = {**source.__globals__, **captured}
+    scope = {**(_LATER_BUILTINS if releases.open_blocks else {}), **source.__globals__, **captured}
     scope.update({name: resolved(scope[name]) for name in code.co_names if name in scope})
     cells = [
         types.CellType(resolved(captured.get(name, cell.cell_contents)))
@@ -72,7 +86,7 @@ def _check_not_rebound(code: types.CodeType, name: str, given: Tile, final: Any)
     """Giving an input's name to a new value is fine. Doing so to an output loses the result."""
     if final is given or not isinstance(final, Tile) or final.home is not None:
         return
-    untouched = given.blank or (given.last_read < 0 and not given.log)
+    untouched = given.blank or (given.last_read < 0 and not given.history)
     if final.used and not untouched:
         return
     problem = f"`{name} = ...` gives the name to a new tensor; the argument `{name}` is not written by it."
@@ -80,7 +94,8 @@ def _check_not_rebound(code: types.CodeType, name: str, given: Tile, final: Any)
     site = _line_of(code, "STORE_", name)
     if not final.used and (untouched or (given.home is not None and not current.run.clock)):
         raise fault("rebound", problem, fix, site)
-    warn("rebound", problem, fix, site)
+    if untouched or not syntax.place(*site).loops:  # the last turn of a recurrence may well go unused
+        warn("rebound", problem, fix, site)
 
 
 def definition(code: types.CodeType) -> Site:

@@ -4,6 +4,7 @@ import contextlib
 import linecache
 import os
 import sys
+import traceback
 from types import FrameType
 from typing import NamedTuple
 
@@ -49,6 +50,11 @@ def user_frame() -> FrameType:
 def here() -> Site:
     frame = user_frame()
     return Site(frame.f_code.co_filename, frame.f_lineno)
+
+
+def raised_at(error: BaseException) -> Site:
+    places = [Site(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    return next(site for site in reversed(places) if not site.file.startswith(_NOT_THE_USER))
 
 
 def fault(kind: str, problem: str, fix: str, site: Site | None = None) -> KernelFault:

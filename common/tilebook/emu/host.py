@@ -3,15 +3,16 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from tilebook.ascend import private, sim
 from tilebook.ascend.compiler import KernelCall
-from tilebook.emu import outputs, policy, standin
+from tilebook.emu import cost_model, graphs, outputs, policy, standin
 from tilebook.emu.faults import fault
+from tilebook.emu.language import whole_language
 from tilebook.emu.launch import launch
-from tilebook.errors import SetupError, TilebookError
+from tilebook.errors import SetupError, TilebookError, UnsupportedError
 
 
 def run_kernel(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -41,20 +42,36 @@ def host_kernels(
     def emulate(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         ledger.add(launch(kernel, args, kwargs))
 
-    def run(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        try:
-            if run_mode == "emu":
-                return emulate(kernel, args, kwargs)
-            for note in simulate(KernelCall(kernel, args, kwargs), emulate):
-                warnings.warn(note.removeprefix("warning: "), stacklevel=1)
-        except TilebookError as error:
-            failures.append(error)
-            raise
+    def run_jit(kernel: private.Kernel, kwargs: dict[str, Any], args: tuple[Any, ...]) -> None:
+        if cost_model.is_wanted(kernel):
+            cost_model.run(kernel, args, kwargs)
+        if run_mode == "emu":
+            return emulate(kernel, args, kwargs)
+        for note in simulate(KernelCall(kernel, args, kwargs), emulate):
+            warnings.warn(note.removeprefix("warning: "), stacklevel=1)
 
-    def handler(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        standin.submit(functools.partial(run, kernel, kwargs=kwargs), args)
+    def run_graph(graph: graphs.Graph, args: tuple[Any, ...]) -> None:
+        if run_mode != "emu":
+            raise UnsupportedError(f"{graph.site}: only `--run_mode emu` runs a kernel built by pypto.function.")
+        ledger.add(graph.launch(args))
 
-    with policy.applied(ignore, strict), private.intercept(handler, all_threads=True):
+    def submit(run: Callable[..., None], *args: Any) -> None:
+        """`args` ends with the call's own."""
+
+        def noting_failure(hosts: tuple[Any, ...]) -> None:
+            try:
+                run(*args[:-1], hosts)
+            except TilebookError as error:
+                failures.append(error)
+                raise
+
+        standin.submit(noting_failure, args[-1])
+
+    with (
+        policy.applied(ignore, strict),
+        whole_language(functools.partial(submit, run_graph)),
+        private.intercept(lambda kernel, args, kwargs: submit(run_jit, kernel, kwargs, args), all_threads=True),
+    ):
         yield failures
     if not allow_partial and (gaps := ledger.gaps()):
         others = "".join(f"\nAlso {site}: {problem}" for problem, site in gaps[1:])

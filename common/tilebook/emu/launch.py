@@ -2,26 +2,28 @@
 
 import dis
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
+import pypto
 import torch
 
 from tilebook.ascend import private
-from tilebook.emu import alias, arguments, bodies, syntax
-from tilebook.emu.faults import Site, fault
+from tilebook.emu import alias, arguments, bodies, releases, standin, syntax
+from tilebook.emu.faults import Site, fault, raised_at
 from tilebook.emu.ops.memory import require_clean
 from tilebook.emu.outputs import Written
 from tilebook.emu.redirect import emulating
-from tilebook.emu.state import Run, warn
+from tilebook.emu.scalar import Scalar
+from tilebook.emu.state import Run, current, warn
 from tilebook.emu.tile import Tile
 
 _WRITE_FIX = "write the result with `out[:] = ...` or pypto.assemble."
 
 
-def launch(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], dry: bool = False) -> list[Written]:
-    """Run the call and say what it wrote. A `dry` one leaves the caller's tensors as they were."""
+def launch(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Written]:
+    """Run a call of a jit kernel, and say what it wrote."""
     source = private.source_function(kernel)
     code = source.__code__
     site = bodies.definition(code)
@@ -30,32 +32,60 @@ def launch(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
         raise fault("argument", problem, "remove `from __future__ import annotations` from this file.", site)
     tensors, options, annotations = private.split_arguments(kernel, args, kwargs)
     captured = private.captured_names(kernel)
+
+    def body(tiles: list[Tile], axes: Mapping[str, Scalar]) -> None:
+        _check_cache_key(code, options, captured, site)
+        bodies.call(source, [*tiles, *options.values()], axes, captured)
+        for tile in tiles:
+            if tile.name not in _mentioned(code) and any(_is_output(other) for other in current.run.arguments):
+                warn("unwritten", f"{code.co_name} never mentions its argument {tile.label}.", _WRITE_FIX, site)
+
+    return execute(code.co_name, site, code.co_varnames, tensors, annotations, body)
+
+
+def execute(
+    name: str,
+    site: Site,
+    parameters: Sequence[str],
+    tensors: Sequence[Any],
+    annotations: Sequence[Any],
+    body: Callable[[list[Tile], Mapping[str, Scalar]], None],
+) -> list[Written]:
+    """Run a kernel's `body` on tiles of `tensors` and the sizes of their named axes."""
     run = Run()
     with emulating(run), torch.autocast("cpu", enabled=False):
-        _check_cache_key(code, options, captured, site)
-        tiles, axes = arguments.as_tiles(code.co_varnames, tensors, annotations, site)
+        tiles, axes = arguments.as_tiles(parameters, tensors, annotations, site)
         run.arguments += tiles
-        for tile in tiles:
-            tile.shared |= dry
-        bodies.call(source, [*tiles, *options.values()], axes, captured)
-        outputs = [tile for tile in run.arguments if tile.log or _joined_at(tile)]
-        written = [_finished(tile, len(outputs) > 1, dry) for tile in outputs]
+        try:
+            body(tiles, axes)
+        except AttributeError as error:
+            if error.obj is not pypto or error.name not in releases.NAMES:
+                raise
+            problem = f"pypto.{error.name} needs {releases.NAMES[error.name]}, and this check is for PyPTO 0.2.0."
+            fix = "build it from the operations of 0.2.0, or run the script with `tilebook run`, which has it."
+            raise fault("release", problem, fix, raised_at(error)) from None
+        outputs = [tile for tile in run.arguments if _is_output(tile)]
+        written = [_finished(tile, len(outputs) > 1) for tile in outputs]
         _check_views(run)
-        written += _unreached_outputs(run, tiles, code, site)
-        _check_arguments_use(tiles, code, site)
+        written += _unreached_outputs(run, tiles, name, site)
+        _check_aliasing(tiles, site)
     return written
+
+
+def _is_output(tile: Tile) -> bool:
+    return bool(tile.history or _joined_at(tile))
 
 
 def _joined_at(tile: Tile) -> Site | None:
     return tile.joined_at if isinstance(tile, alias.Alias) else None
 
 
-def _finished(argument: Tile, has_other_outputs: bool, dry: bool) -> Written:
+def _finished(argument: Tile, has_other_outputs: bool) -> Written:
     """Bring an output's values to the caller's memory."""
     assert argument.home is not None
     joined_at = _joined_at(argument)
     tile = alias.owner_of(argument) if joined_at else argument
-    home, data, log = argument.home.view(tile.static), tile.data, tile.log
+    home, data, log = argument.home.view(tile.static), tile.data, tile.history
     writes = list(log.writes.values()) if log else []
     is_partial = log and not log.is_complete() and (tile.junk or not joined_at)
     boxes = [write.box for write in writes] if is_partial else None
@@ -63,10 +93,11 @@ def _finished(argument: Tile, has_other_outputs: bool, dry: bool) -> Written:
         for box in boxes or [()]:
             if junk := tile.junk:
                 require_clean(Tile(data[box], None, junk.at(junk.mask[box])), argument.label, joined_at)
-            if not dry:
-                home[box] = data[box]
+            home[box] = data[box]
     is_scratch = has_other_outputs and log and tile.last_read >= min(log.writes) and not joined_at
-    return Written(argument.name, home, None if is_scratch or tile.scattered else boxes, joined_at or writes[-1].site)
+    is_patch = len(writes) == 1 and not writes[0].depth and standin.is_filled(home)  # no loop, so no dropped tail
+    is_whole = is_scratch or is_patch or tile.scattered
+    return Written(argument.name, home, None if is_whole else boxes, joined_at or writes[-1].site)
 
 
 def _check_cache_key(code: CodeType, options: Mapping[str, Any], captured: Mapping[str, Any], site: Site) -> None:
@@ -92,16 +123,16 @@ def _check_views(run: Run) -> None:
             label = view.view_of.label
             problem = f"this writes to a view of {label}, which is a copy: {label} itself does not change."
             fix = "write with `pypto.assemble(value, offsets, tensor)`, or `tensor[a:b, c:d] = value`."
-            if view.view_of.home is not None and not view.view_of.log:
+            if view.view_of.home is not None and not view.view_of.history:
                 raise fault("view-write", problem, fix, site)
             warn("view-write", problem, fix, site)
 
 
-def _unreached_outputs(run: Run, tiles: list[Tile], code: CodeType, site: Site) -> list[Written]:
+def _unreached_outputs(run: Run, tiles: list[Tile], name: str, site: Site) -> list[Written]:
     """The outputs that this call's loops and conditions passed over altogether."""
-    wrote_nothing = not any(tile.log or _joined_at(tile) for tile in run.arguments)
+    wrote_nothing = not any(map(_is_output, run.arguments))
     if wrote_nothing and not (run.had_empty_loop or run.had_condition):
-        raise fault("unwritten", f"{code.co_name} wrote none of its arguments.", _WRITE_FIX, site)
+        raise fault("unwritten", f"{name} wrote none of its arguments.", _WRITE_FIX, site)
     if not (wrote_nothing or run.had_empty_loop):
         return []
     targets = syntax.place(*site).written
@@ -111,10 +142,7 @@ def _unreached_outputs(run: Run, tiles: list[Tile], code: CodeType, site: Site) 
     return [Written(tile.name, tile.data, [], site) for tile in missed if tile.data.numel()]
 
 
-def _check_arguments_use(tiles: list[Tile], code: CodeType, site: Site) -> None:
-    for tile in tiles:
-        if tile.name not in _mentioned(code):
-            warn("unwritten", f"{code.co_name} never mentions its argument {tile.label}.", _WRITE_FIX, site)
+def _check_aliasing(tiles: list[Tile], site: Site) -> None:
     for first, second in arguments.overlapping(tiles):
         if alias.owner_of(first) is alias.owner_of(second):
             continue  # `cache_out[:] = scatter_update(cache, ...)` tells PyPTO so

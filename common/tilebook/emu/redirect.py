@@ -30,6 +30,10 @@ def _jump_from_closure(cell: Any = None) -> types.CodeType:
 
 
 _JUMPS = (_jump.__code__, _jump_from_closure())  # a function only accepts code with as many free variables as its own
+_LATER_NAMES = {  # what later releases call the parameters
+    **dict.fromkeys(("add", "sub", "mul"), ("input_tensor",)),
+    **{"pow": ("base",), "pad": ("x", "padding"), "fillpad": ("x",)},
+}
 _OWNERS = {"": pypto, "options": type(pypto.options())}
 
 
@@ -40,13 +44,16 @@ def _positional_names(function: Callable[..., Any]) -> list[str]:
 class _Swap:
     def __init__(self, name: str, ours: Callable[..., Any]) -> None:
         owner, _, attribute = name.rpartition(".")
-        self.function = function = getattr(_OWNERS.get(owner) or getattr(pypto, owner), attribute)
+        function = getattr(_OWNERS.get(owner) or getattr(pypto, owner), attribute)
+        self.function = function = getattr(function, "installed", function)  # under a wrapper from `later`
         self.code, self.defaults = function.__code__, function.__kwdefaults__
         copy = types.FunctionType(self.code, function.__globals__, None, function.__defaults__, function.__closure__)
         copy.__kwdefaults__ = self.defaults
         theirs = ops.OUTSIDE_A_KERNEL.get(name, lambda same: same)(copy)
         # PyPTO calls a first operand input, self, a or first; ours are matched to them by position.
-        renamed = dict(zip(_positional_names(function), _positional_names(ours), strict=False))
+        names = _positional_names(ours)
+        renamed = dict(zip(_LATER_NAMES.get(name, ()), names, strict=False))
+        renamed.update(zip(_positional_names(function), names, strict=False))
 
         def target(*args: Any, **kwargs: Any) -> Any:
             if current.run is None:

@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 class Loop:
     """An open pypto.loop. Its times are readings of `Run.clock`."""
 
-    trips: int
-    depth: int
     began: int
     iteration_began: int
     earlier_graphs: range = range(0)  # the values of `Run.graph` in the iterations that have ended
@@ -51,6 +49,7 @@ class Body:
 
 @dataclass
 class Run:
+    is_sketch: bool = False  # on zeros, only to make a block's variables: see `graphs`
     trace: Trace = field(default_factory=Trace)
     loops: list[Loop] = field(default_factory=list)
     iteration: Iteration = field(default_factory=Iteration)
@@ -82,6 +81,6 @@ current = _Current()
 def warn(kind: str, problem: str, fix: str, site: Site | None = None) -> None:
     """Warn once in a call for each line, however often a loop passes it."""
     site = site or here()
-    if (kind, site) not in current.run.warned:
+    if (kind, site) not in current.run.warned and not current.run.is_sketch:
         current.run.warned.add((kind, site))
         emit_warning(kind, problem, fix, site)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import pypto
 import torch
 
+from tilebook.emu import releases
 from tilebook.emu.faults import Site, here
 from tilebook.emu.scalar import Scalar
 from tilebook.emu.state import Loop, current
@@ -37,7 +39,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {}  # by their names under `pypto`; 
 
 def torch_dtype(dtype: Any) -> torch.dtype:
     if dtype not in _TORCH_DTYPES:
-        raise UnsupportedError(f"{here()}: emu has no {dtype!r}. Run this kernel with `--run_mode sim` or on an NPU.")
+        advice = "Test the kernel with a dtype that PyTorch computes in, such as int8, fp16 or fp32."
+        raise UnsupportedError(f"{here()}: emu has no {dtype!r}. {advice}")
     return _TORCH_DTYPES[dtype]
 
 
@@ -72,8 +75,9 @@ class Tile(pypto.Tensor):
     reshaped_in_place = False
     blank = False  # declared by pypto.tensor, and not written yet
     view_of: Tile | None = None
-    from_ragged_matmul = False  # a matmul made it, and its shape does not divide by the cube tile
-    log: WriteLog | None = None
+    unrounded: torch.Tensor | None = None  # for a bf16 result: the fp32 that the chip passes to the next operation
+    is_widened = False  # the fp32 copy of a bf16 operand
+    history: WriteLog | None = None
     shared = True  # another tile may hold this memory, so a write must copy it first
     last_read = -1  # a reading of Run.clock
     used = False  # whether anything has read what it now holds
@@ -137,6 +141,11 @@ class Tile(pypto.Tensor):
         key = key if isinstance(key, tuple) else (key,)
         return len(key) == self.dim and all(isinstance(part, int | pypto.SymbolicScalar) for part in key)
 
+    def __getattr__(self, name: str) -> Any:
+        if name in releases.NAMES and name in OPERATIONS:
+            return functools.partial(getattr(pypto, name), self)
+        raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+
     def move(self, other: Tile) -> None:
         OPERATIONS["Tensor.move"](self, other)
 
@@ -151,5 +160,7 @@ class Tile(pypto.Tensor):
 for _name, _method in vars(pypto.Tensor).items():
     if inspect.isfunction(_method) and hasattr(_method, "__wrapped__") and _name not in vars(Tile):
         setattr(Tile, _name, inspect.unwrap(_method))
+for _name in ("div", "fmod", "exp", "log", "log2", "log10", "sqrt", "rsqrt", "reciprocal", "remainder"):
+    setattr(Tile, _name, getattr(pypto, _name))  # so that they take the `precision_type` of later releases
 _get_slice = inspect.unwrap(pypto.Tensor.__getitem__)
 _set_slice = inspect.unwrap(pypto.Tensor.__setitem__)

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from tilebook.emu import releases
 from tilebook.emu.ops import (  # noqa: F401
     casting,
     control,
     creation,
     elementwise,
     indexing,
+    later,
     layout,
     matmul,
     memory,
@@ -23,6 +25,6 @@ OUTSIDE_A_KERNEL = {"cond": control.keeping_its_line}
 
 
 def redirected() -> dict[str, Callable[..., Any]]:
-    """Those that stand in for a function of PyPTO's. The rest are called by Tile and by pypto.tensor."""
+    """Those that stand in for a function of PyPTO's. The rest are called by Tile and pypto.tensor, or are new."""
     methods = ("tensor", "Tensor.move", "Tensor.__getitem__", "Tensor.__setitem__")
-    return {name: ours for name, ours in OPERATIONS.items() if name not in methods}
+    return {name: ours for name, ours in OPERATIONS.items() if name not in methods and name not in releases.NAMES}

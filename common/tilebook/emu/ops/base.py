@@ -9,12 +9,13 @@ import pypto
 import torch
 
 from tilebook.emu.faults import fault, here
+from tilebook.emu.ops.widening import WIDENED, in_fp32
 from tilebook.emu.python_state import divergence
 from tilebook.emu.scalar import Scalar, constant_of
 from tilebook.emu.state import current, warn
 from tilebook.emu.tile import OPERATIONS, Junk, Tile
 from tilebook.emu.trace import Diverged
-from tilebook.emu.writes import Box, box_at
+from tilebook.emu.writes import Box, WriteLog, box_at
 from tilebook.errors import TilebookError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -34,6 +35,8 @@ def operation(name: str, *, reads_all: bool = True) -> Callable[[Function], Func
     """Register a tensor operation. One that reads only part of its operands, or writes them, calls `read` itself."""
 
     def register(function: Function) -> Function:
+        compute = in_fp32(function) if name in WIDENED else function
+
         @functools.wraps(function)
         def traced(*args: Any, **kwargs: Any) -> Any:
             operands: list[Tile] = []
@@ -44,7 +47,7 @@ def operation(name: str, *, reads_all: bool = True) -> Callable[[Function], Func
                 if reads_all:
                     for operand in operands:
                         read(operand)
-                result = function(*args, **kwargs)
+                result = compute(*args, **kwargs)
             except Diverged:
                 raise divergence(f"pypto.{name}") from None
             except TilebookError:
@@ -98,39 +101,25 @@ def read(tile: Tile, box: Box | None = None) -> None:
             f"{tile.label} is read, but nothing has written it: pypto.tensor only declares one.",
             "write it first, or make it with pypto.zeros or pypto.full.",
         )
-    if tile.log:
-        _check_order(tile, tile.log.times_in(box or box_at([0] * tile.dim, tile.static)))
+    if tile.history:
+        _check_order(tile.history, box or box_at([0] * tile.dim, tile.static))
     if tile.assigned_in >= 0:
         tile.carried_by |= {loop for loop in run.loops if tile.assigned_in in loop.earlier_graphs}
     if box is None:
         tile.shared = True
-        if tile.junk and tile.log:
+        if tile.junk and tile.history:
             tile.junk = tile.junk.at(tile.junk.mask)
     tile.last_read, tile.used = run.clock, True
 
 
-def _check_order(tile: Tile, writes: list[int]) -> None:
-    run, outer = current.run, tile.born.loop
-    assert tile.log
-    for write in writes:
-        _, site, depth, _, whole = tile.log.writes[write]
-        if whole or write <= run.barrier:
-            continue
-        if run.races_with(write):
-            warn(
-                "loop-order",
-                f"this reads what another iteration wrote at {site}, but the chip may run iterations side by side.",
-                "give the loop `submit_before_loop=True`.",
+def _check_order(history: WriteLog, box: Box) -> None:
+    for time in history.times_in(box):
+        write = history.writes[time]
+        if not write.whole and current.run.races_with(time):
+            problem = (
+                f"this reads what another iteration wrote at {write.site}, but the chip may run them side by side."
             )
-        elif outer and outer.trips > 1 and depth > outer.depth + 1:
-            inner = run.loops[outer.depth + 1 :]
-            if inner and write <= inner[0].began:
-                warn(
-                    "loop-order",
-                    f"this reads a temporary that an earlier inner loop wrote at {site}. All iterations of the outer "
-                    "loop share its memory, and the chip may run them side by side.",
-                    "give the inner loop that reads it `submit_before_loop=True`.",
-                )
+            warn("loop-order", problem, "give the loop `submit_before_loop=True`.")
 
 
 def constants(numbers: Sequence[Any]) -> list[int]:

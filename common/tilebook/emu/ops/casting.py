@@ -1,23 +1,21 @@
 """pypto.cast, with its rounding modes."""
 
 import math
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import pypto
 import torch
 
-from tilebook.emu.faults import EMU_FOLDER, PYPTO_FOLDER
 from tilebook.emu.ops.base import operation
 from tilebook.emu.state import warn
 from tilebook.emu.tile import Tile, torch_dtype
 
 _ON_THE_CHIP = {
-    "FP32": "BF16 FP16 INT16 INT32 INT64",
+    "FP32": "FP32 BF16 FP16 INT16 INT32 INT64",
     "FP16": "FP32 INT32 INT16 INT8 UINT8",
     "BF16": "FP32 INT32",
-    "INT32": "FP32 INT16 INT64",
+    "INT32": "FP32 FP16 INT16 INT64",
     "INT16": "FP32 FP16",
     "INT64": "FP32 INT32",
     "INT8": "FP16",
@@ -40,7 +38,7 @@ def cast(x: Tile, dtype: Any, mode: Any = pypto.CastMode.CAST_NONE, satmode: Any
     data, target = x.data, torch_dtype(dtype)
     if target == data.dtype and mode.name == "CAST_NONE":
         return x
-    if (x.dtype.name, dtype.name) not in _LISTED and not _called_by_pypto():
+    if (x.dtype.name, dtype.name) not in _LISTED:
         problem = f"the chip has no cast from {x.dtype.name} to {dtype.name} with a promised result."
         warn("cast-pair", problem, "go through fp32 (fp16 for 8-bit integers); round with pypto.round, floor or ceil.")
     if data.is_floating_point() and target != torch.bool and (target == data.dtype or not target.is_floating_point):
@@ -66,11 +64,3 @@ def _directed(data: torch.Tensor, target: torch.dtype, mode: str) -> torch.Tenso
     if mode == "CAST_ODD":
         return torch.where(down.view(getattr(torch, f"int{8 * target.itemsize}")) % 2 == 1, down, up)
     return {"CAST_FLOOR": down, "CAST_CEIL": up, "CAST_TRUNC": torch.where(exact > 0, down, up)}[mode]
-
-
-def _called_by_pypto() -> bool:
-    """pypto.sin and pypto.cos round with same-dtype casts, which their user cannot mend."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(EMU_FOLDER):
-        frame = frame.f_back
-    return frame.f_code.co_filename.startswith(PYPTO_FOLDER)

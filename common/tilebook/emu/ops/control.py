@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tilebook.emu import releases
 from tilebook.emu.faults import fault, user_frame
 from tilebook.emu.ops.base import misuse, stands_for
 from tilebook.emu.python_state import LoopWatch, divergence
@@ -25,10 +26,12 @@ def loop(*bounds: Any, submit_before_loop: bool = False, **for_the_compiler: Any
     if len(bounds) == 3 and value_of(bounds[2]) < 1:
         problem = f"pypto.loop only counts up: with a step of {bounds[2]} its body does not run."
         raise fault("bounds", problem, "count up, and use `last - index` in the body.")
-    values = range(*map(value_of, bounds))
+    if "parallel" in for_the_compiler:
+        releases.note("pypto.loop's `parallel`")
+    values = range(1) if run.is_sketch else range(*map(value_of, bounds))
     watch = LoopWatch(user_frame())
     outer, settings = run.iteration, run.settings
-    record = Loop(len(values), len(run.loops), run.clock, run.clock)
+    record = Loop(run.clock, run.clock)
     run.had_empty_loop |= not values
     run.loops.append(record)
     try:

@@ -56,6 +56,12 @@ operation("zeros")(_filled_with(0))
 operation("ones")(_filled_with(1))
 
 
+@operation("experimental.nop")
+def nop(tiles: Any) -> Tile:
+    """A token that only orders work. Nothing writes its one element."""
+    return declare([1, 1], pypto.DT_INT32)
+
+
 @operation("arange")
 def arange(*args: Any) -> Tile:
     numbers = [number_of(arg) for arg in args]
@@ -63,7 +69,7 @@ def arange(*args: Any) -> Tile:
     count = math.ceil((stop - start) / step)
     if count < 1:
         raise ValueError(f"the range from {start} to {stop} by {step} is empty")
-    if step != int(step):
+    if (step * 256) % 1:  # fp32 adds halves, quarters and their like exactly
         problem = f"the chip builds arange by repeated addition, so the error in a step of {step} accumulates."
         warn("arange-step", problem, "make whole numbers with arange, then scale them.")
     values = start + step * torch.arange(count, dtype=torch.float64, device="cpu")

@@ -8,6 +8,7 @@ from typing import Any
 import pypto
 import torch
 
+from tilebook.emu import releases
 from tilebook.emu.ops.base import fitted, misuse, number_of, operation, rounded, spread
 from tilebook.emu.ops.refused import refusal
 from tilebook.emu.state import current, warn
@@ -126,15 +127,23 @@ def _in_dtype(result: Tile, dtype: torch.dtype) -> Tile:
     return result
 
 
-def _unary(name: str, formula: Formula, x: Tile) -> Tile:
+def _note_precision(precision_type: Any) -> None:
+    """Either choice gives PyTorch's value here."""
+    if precision_type is not None:
+        releases.note("precision_type")
+
+
+def unary(formula: Formula, x: Tile, precision_type: Any = None) -> Tile:
     _check_static(x)
-    if name == "reciprocal" and x.data.dtype == torch.float32:
+    _note_precision(precision_type)
+    if formula is torch.reciprocal and x.data.dtype == torch.float32 and not (x.is_widened or precision_type):
         problem = "the chip's reciprocal, which `number / tensor` also uses, misses 1e-4 in fp32."
         warn("reciprocal", problem, "divide two tensors: `pypto.full(...) / x`, or `y / x`.")
     return _in_dtype(Tile(formula(x.data), x.static, x.junk), x.data.dtype)
 
 
-def _binary(name: str, formula: Formula, left: Any, right: Any) -> Tile:
+def binary(name: str, formula: Formula, left: Any, right: Any, precision_type: Any = None) -> Tile:
+    _note_precision(precision_type)
     dtype = _common_dtype(name, left, right)
     if name in _COMPARISONS:
         if isinstance(right, int):
@@ -153,17 +162,20 @@ def _binary(name: str, formula: Formula, left: Any, right: Any) -> Tile:
 
 def _scaled(name: str, formula: Formula, left: Tile, right: Any, *, alpha: float = 1) -> Tile:
     if alpha != 1:
-        right = _binary("mul", torch.mul, right, alpha) if isinstance(right, Tile) else right * alpha
-    return _binary(name, formula, left, right)
+        right = binary("mul", torch.mul, right, alpha) if isinstance(right, Tile) else right * alpha
+    return binary(name, formula, left, right)
 
 
-for _kind, _table in ((_unary, _UNARY), (_binary, _BINARY), (_scaled, {"add": torch.add, "sub": torch.sub})):
+for _name, _formula in _UNARY.items():
+    operation(_name)(functools.partial(unary, _formula))
+for _kind, _table in ((binary, _BINARY), (_scaled, {"add": torch.add, "sub": torch.sub})):
     for _name, _formula in _table.items():
         operation(_name)(functools.partial(_kind, _name, _formula))
 
 
 @operation("pow")
-def power(x: Tile, exponent: Any) -> Tile:
+def power(x: Tile, exponent: Any, precision_type: Any = None) -> Tile:
+    _note_precision(precision_type)
     dtype = _common_dtype("pow", x, exponent)
     return _in_dtype(pointwise(torch.pow, x, exponent if isinstance(exponent, Tile) else number_of(exponent)), dtype)
 
@@ -175,8 +187,8 @@ def round_to(x: Tile, decimals: int = 0) -> Tile:
 
 @operation("clip")
 def clip(x: Tile, low: Any = None, high: Any = None) -> Tile:
-    x = x if low is None else _binary("clip", torch.maximum, x, low)
-    return x if high is None else _binary("clip", torch.minimum, x, high)
+    x = x if low is None else binary("clip", torch.maximum, x, low)
+    return x if high is None else binary("clip", torch.minimum, x, high)
 
 
 def _leaky(x: torch.Tensor, slope: torch.Tensor) -> torch.Tensor:
@@ -218,7 +230,7 @@ def where(condition: Tile, if_true: Any, if_false: Any) -> Tile:
 
     def formula(test: torch.Tensor, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
         if test.dtype == torch.uint8:
-            raise refusal("pypto.where on packed bits")
+            raise refusal("pypto.where on packed bits", "Give it a condition of bool, as pypto.gt makes.")
         picked.append(test)
         return torch.where(test, first, second)
 

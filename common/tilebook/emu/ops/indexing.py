@@ -79,7 +79,7 @@ def index_add(x: Tile, dim: int, index: Tile, source: Tile, *, alpha: float = 1)
     return Tile(data, x.static, spread([x, source], lambda a, b: a.index_add(dim, at, b)))
 
 
-def _in_place(function: Callable[..., Tile]) -> Callable[..., Tile]:
+def in_place(function: Callable[..., Tile]) -> Callable[..., Tile]:
     def update(x: Tile, dim: int, index: Tile, source: Any, **options: Any) -> Tile:
         move(x, function(x, dim, index, source, **options))
         return x
@@ -87,8 +87,8 @@ def _in_place(function: Callable[..., Tile]) -> Callable[..., Tile]:
     return update
 
 
-operation("scatter_")(_in_place(scatter))
-operation("index_add_")(_in_place(index_add))
+operation("scatter_")(in_place(scatter))
+operation("index_add_")(in_place(index_add))
 
 
 def _put(target: Tile, shape: Sequence[int], at: Sequence[torch.Tensor], values: Tile, accumulate: bool) -> None:

@@ -18,16 +18,16 @@ _PAD_VALUES = (0, math.inf, -math.inf)
 _PATTERNS = {1: (0, 2), 2: (1, 2), 3: (0, 4), 4: (1, 4), 5: (2, 4), 6: (3, 4), 7: (0, 1)}  # gathermask's start and step
 
 
-def _rearranged(x: Tile, how: Callable[[torch.Tensor], torch.Tensor]) -> Tile:
+def rearranged(x: Tile, how: Callable[[torch.Tensor], torch.Tensor]) -> Tile:
     static = x.static if x.data.shape != x.static else None
     return Tile(how(x.data), static and how(torch.empty(static, device="meta")).shape, spread([x], how))
 
 
 operation("clone")(lambda x: Tile(x.data, x.static, x.junk))
-operation("transpose")(lambda x, dim0, dim1: _rearranged(x, lambda data: data.transpose(dim0, dim1)))
-operation("unsqueeze")(lambda x, dim: _rearranged(x, lambda data: data.unsqueeze(dim)))
-operation("triu")(lambda x, diagonal=0: _rearranged(x, lambda data: data.triu(value_of(diagonal))))
-operation("tril")(lambda x, diagonal=0: _rearranged(x, lambda data: data.tril(value_of(diagonal))))
+operation("transpose")(lambda x, dim0, dim1: rearranged(x, lambda data: data.transpose(dim0, dim1)))
+operation("unsqueeze")(lambda x, dim: rearranged(x, lambda data: data.unsqueeze(dim)))
+operation("triu")(lambda x, diagonal=0: rearranged(x, lambda data: data.triu(value_of(diagonal))))
+operation("tril")(lambda x, diagonal=0: rearranged(x, lambda data: data.tril(value_of(diagonal))))
 
 
 @operation("gathermask")
@@ -35,7 +35,7 @@ def gathermask(x: Tile, pattern_mode: int) -> Tile:
     if pattern_mode not in _PATTERNS or x.static[-1] % _PATTERNS[pattern_mode][1]:
         raise ValueError(f"there is no pattern {pattern_mode} for a last axis of {x.static[-1]}")
     start, step = _PATTERNS[pattern_mode]
-    return _rearranged(x, lambda data: data[..., start : data.shape[-1] // step * step : step])
+    return rearranged(x, lambda data: data[..., start : data.shape[-1] // step * step : step])
 
 
 @operation("reshape", reads_all=False)

@@ -7,8 +7,9 @@ import torch
 
 from tilebook.emu.ops.base import fitted, misuse, operation, spread
 from tilebook.emu.ops.elementwise import pointwise
-from tilebook.emu.ops.refused import refusal
-from tilebook.emu.state import current, warn
+from tilebook.emu.ops.layout import rearranged
+from tilebook.emu.ops.refused import ONLY_ON_950, refusal
+from tilebook.emu.state import warn
 from tilebook.emu.tile import Tile, torch_dtype
 from tilebook.tiling import chip
 
@@ -50,8 +51,6 @@ def matmul(
     if extend_params:
         result = _finished(result, **extend_params)
     result.data = result.data.to(dtype)
-    if cube := current.run.settings.get("cube_tile_shapes"):
-        result.from_ragged_matmul = bool(static[-2] % cube[0][0] or static[-1] % cube[2][0])
     return result
 
 
@@ -79,7 +78,7 @@ def _finished(
 ) -> Tile:
     """What the chip does to the sum on its way out: bias, relu, then the scale that dequantises."""
     if trans_mode != pypto.TransMode.CAST_NONE:
-        raise refusal("matmul's trans_mode")
+        raise refusal("matmul's trans_mode", f"{ONLY_ON_950} Leave it out to multiply in full fp32.")
     if bias_tensor is not None:
         result = pointwise(torch.add, result, bias_tensor)
     if relu_type != pypto.ReLuType.NO_RELU:
@@ -98,12 +97,13 @@ def _check_limits(a: Tile, b: Tile) -> None:
         if stored > chip.MATMUL_LAST_AXIS and operand.format == pypto.TileOpFormat.TILEOP_ND:
             problem = f"an operand's last axis in memory is {stored:,}, past the limit of {chip.MATMUL_LAST_AXIS:,}."
             warn("matmul-axis", problem, "store it transposed, or split it on the host.")
-        if operand.from_ragged_matmul:
-            problem = (
-                "a partial tile goes straight from one matmul to another, which PyPTO mends only for symbolic tails."
-            )
-            warn(
-                "matmul-chain",
-                problem,
-                "choose cube tiles that divide the first result, or put a vector operation between them.",
-            )
+
+
+@operation("experimental.transposed_batchmatmul")
+def transposed_batchmatmul(a: Tile, b: Tile, out_dtype: Any) -> Tile:
+    """[M, batch, K] by [batch, K, N] gives [M, batch, N]."""
+
+    def swapped(x: Tile) -> Tile:
+        return rearranged(x, lambda data: data.transpose(0, 1))
+
+    return swapped(matmul(swapped(a), b, out_dtype))

@@ -31,7 +31,7 @@ def valid_extent(valid_shape: Sequence[Any] | None, shape: Sequence[int]) -> lis
 @operation("view", reads_all=False)
 def view(source: Tile, shape: Any = None, offsets: Any = None, *, valid_shape: Any = None, dtype: Any = None) -> Tile:
     if dtype is not None:
-        return _reinterpret(source, torch_dtype(dtype))
+        return reinterpret(source, torch_dtype(dtype))
     given, shape, offsets = offsets, constants(shape), [value_of(n) for n in offsets]
     if not len(shape) == len(offsets) == source.dim:
         raise misuse(f"a view of {source.label} needs {source.dim} sizes and offsets, not {shape} and {offsets}.")
@@ -73,7 +73,7 @@ def _check_offsets_from_data(offsets: Sequence[Any], tile: Tile) -> None:
             raise fault("bounds", problem, fix)
 
 
-def _reinterpret(source: Tile, dtype: torch.dtype) -> Tile:
+def reinterpret(source: Tile, dtype: torch.dtype) -> Tile:
     read(source)
     old, new = source.data.element_size(), dtype.itemsize
     junk = source.junk and source.junk.at(source.junk.mask.repeat_interleave(old, -1).unflatten(-1, (-1, new)).any(-1))
@@ -108,7 +108,8 @@ def move(target: Tile, value: Tile) -> None:
             reset = functools.partial(_reset_valid_shape, target, target.static, target.data.shape, here())
             current.run.iteration.on_exit.setdefault(id(target), reset)
         target.data, target.static, target.junk, target.dynamic = value.data, value.static, value.junk, value.dynamic
-        target.blank, target.used, target.shared, target.log = False, False, True, None
+        target.blank, target.used, target.shared, target.history = False, False, True, None
+        target.unrounded = value.unrounded if value.graph == current.run.graph else None
         target.graph = current.run.graph
         return
     if value.graph != current.run.graph:
@@ -184,7 +185,7 @@ def _check_dtype(target: Tile, value: Tile) -> None:
         raise misuse(problem, "convert it with pypto.cast first.")
 
 
-def store(target: Tile, value: Tile, given: Sequence[Any], whole: bool = False) -> None:
+def store(target: Tile, value: Tile, given: Sequence[Any], whole: bool = False, may_race: bool = False) -> None:
     _check_dtype(target, value)
     offsets = [value_of(n) for n in given]
     if not value.dim == len(offsets) == target.dim:
@@ -206,7 +207,8 @@ def store(target: Tile, value: Tile, given: Sequence[Any], whole: bool = False) 
     if target.home is not None:
         require_clean(value, target.label)
     make_writable(target)
-    _check_overlap(target, value, box, whole)
+    if not may_race:
+        _check_overlap(target, value, box, whole)
     target.data[box] = value.data
     if target.junk or value.junk:
         mask = mask_of(target)
@@ -235,6 +237,7 @@ def _narrowed(value: Tile, junk: Junk) -> Tile:
 def make_writable(target: Tile) -> None:
     """Tiles are values: what was read from `target` must not change when it is written."""
     _note_if_view(target)
+    target.unrounded = None
     if target.shared:
         full = fitted(target, target.static, "this write widens to", "write into a tensor with no valid_shape.")
         target.data, target.shared = full.data.clone(memory_format=torch.contiguous_format), False
@@ -244,19 +247,19 @@ def make_writable(target: Tile) -> None:
 def log_write(target: Tile, box: Box, whole: bool) -> None:
     run = current.run
     run.clock += 1
-    if not target.log:
-        target.log, target.is_written = WriteLog(target.static), True
+    if not target.history:
+        target.history, target.is_written = WriteLog(target.static), True
         if target.reshaped_in_place and target.home is not None:
             run.arguments.append(target)
-    target.log.add(run.clock, Write(box, here(), len(run.loops), run.graph, whole))
+    target.history.add(run.clock, Write(box, here(), len(run.loops), run.graph, whole))
     target.blank, target.used, target.graph = False, False, run.graph
 
 
 def _check_overlap(target: Tile, value: Tile, box: Box, whole: bool) -> None:
-    if not target.log:
+    if not target.history:
         return
-    for time in target.log.times_in(box):
-        other = target.log.writes[time]
+    for time in target.history.times_in(box):
+        other = target.history.writes[time]
         if other.graph == current.run.graph and not (whole or other.whole):
             problem = f"this writes over part of what {other.site} wrote, and PyPTO does not promise their order."
             warn("overlap", problem, "write each element once, or put the second write in a later loop.")

@@ -2,26 +2,25 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from tilebook.emu.faults import fault
 from tilebook.emu.ops.base import constants, operation, spread
-from tilebook.emu.state import current, warn
+from tilebook.emu.state import warn
 from tilebook.emu.tile import Junk, Tile
-from tilebook.tiling import chip
 
 _EMPTY = {"sum": 0, "prod": 1, "amax": -math.inf, "amin": math.inf}  # the result for no elements
 
 
-def _reduced_shape(x: Tile, axes: Sequence[int], keepdim: bool) -> list[int]:
+def reduced_shape(x: Tile, axes: Sequence[int], keepdim: bool) -> list[int]:
     axes = [range(x.dim)[axis] for axis in axes]
     return [1 if axis in axes else n for axis, n in enumerate(x.static) if keepdim or axis not in axes] or [1]
 
 
-def _junk_along(x: Tile, axes: Sequence[int], result: torch.Tensor, keepdim: bool = True) -> Junk | None:
+def junk_along(x: Tile, axes: Sequence[int], result: torch.Tensor, keepdim: bool = True) -> Junk | None:
     return spread([x], lambda mask: mask.any(tuple(axes), keepdim).expand(result.shape))
 
 
@@ -31,22 +30,14 @@ def _reduce(name: str, x: Tile, dim: int, keepdim: bool = False) -> Tile:
     if not data.shape[dim]:
         data = data.sum(dim, keepdim=True).float().fill_(_EMPTY[name]).to(data.dtype)
     data = torch.atleast_1d(getattr(torch, name)(data, dim, keepdim).to(data.dtype))
-    return Tile(data, _reduced_shape(x, [dim], keepdim), _junk_along(x, [dim], data, keepdim))
+    return Tile(data, reduced_shape(x, [dim], keepdim), junk_along(x, [dim], data, keepdim))
 
 
 def _check_limits(name: str, x: Tile) -> None:
     if x.dim == 1:
         warn("reduce-rank", "reducing a 1-D tensor overruns the heap of PyPTO's compiler.", "reshape it to [1, n].")
-    if name == "sum" and x.data.dtype != torch.float32:
-        warn("sum-dtype", f"the chip sums only fp32, not {x.dtype.name}.", "cast to fp32 first.")
-    tile = [min(pair) for pair in zip(current.run.settings.get("vec_tile_shapes", ()), x.static, strict=False)]
-    size = math.prod(tile) * x.data.element_size()
-    if size > chip.REDUCE_TILE_BYTES or (len(tile) > 1 and tile[-2] > chip.REDUCE_TILE_ROWS):
-        problem = (
-            f"pypto.{name} takes tiles of at most {chip.REDUCE_TILE_BYTES:,} bytes and {chip.REDUCE_TILE_ROWS} rows, "
-            f"but this one is {tile}, of {size:,} bytes."
-        )
-        warn("reduce-tile", problem, "set a smaller tile with pypto.set_vec_tile_shapes.")
+    if name == "sum" and x.data.dtype == torch.float16:
+        warn("sum-dtype", "the chip keeps this sum's partial results in fp16, unlike emu.", "cast to fp32 first.")
 
 
 for _name in _EMPTY:
@@ -63,29 +54,32 @@ def variance(x: Tile, dim: Any = None, correction: float = 1, keepdim: bool = Fa
         problem = f"pypto.var needs whole axes, but only {list(x.data.shape)} of {list(x.static)} is valid."
         raise fault("padding", problem, "work the variance out from two sums.")
     data = torch.atleast_1d(squares / max(count - correction, 0)).to(x.data.dtype)
-    return Tile(data, _reduced_shape(x, axes, keepdim), _junk_along(x, axes, data, keepdim))
+    return Tile(data, reduced_shape(x, axes, keepdim), junk_along(x, axes, data, keepdim))
 
 
-@operation("cumsum")
-def cumsum(x: Tile, dim: int) -> Tile:
-    return Tile(x.data.cumsum(dim), x.static, spread([x], lambda mask: mask.cumsum(dim) > 0))
+def scan(formula: Callable[..., torch.Tensor], x: Tile, dim: int) -> Tile:
+    return Tile(formula(x.data, dim), x.static, spread([x], lambda mask: mask.cumsum(dim) > 0))
+
+
+operation("cumsum")(functools.partial(scan, torch.cumsum))
 
 
 @operation("argsort")
 def argsort(x: Tile, dim: int | None = None, descending: bool = False) -> Tile:
     dim = -1 if dim is None else dim
     order = x.data.argsort(dim=dim, descending=descending, stable=True).int()
-    return Tile(order, x.static, _junk_along(x, [dim], order))
+    return Tile(order, x.static, junk_along(x, [dim], order))
 
 
 @operation("topk")
-def topk(x: Tile, k: int, dim: int | None = None, largest: bool = True) -> list[Tile]:
+def topk(x: Tile, k: int, dim: int | None = None, largest: bool = True, algo: Any = None) -> list[Tile]:
+    """`algo`, of later releases, changes no value."""
     dim, static = -1 if dim is None else dim, list(x.static)
     if not 0 < k <= static[dim]:
         raise ValueError(f"k is {k}, but the axis has {static[dim]} elements")
     static[dim], k = constants([k])[0], min(k, x.data.shape[dim])
     values, order = (part.narrow(dim, 0, k) for part in x.data.sort(dim=dim, descending=largest, stable=True))
-    return [Tile(part, static, _junk_along(x, [dim], part)) for part in (values, order.int())]
+    return [Tile(part, static, junk_along(x, [dim], part)) for part in (values, order.int())]
 
 
 def _sort_runs(x: Tile, values: torch.Tensor, indices: torch.Tensor, run: int, width: int) -> Tile:
@@ -93,7 +87,7 @@ def _sort_runs(x: Tile, values: torch.Tensor, indices: torch.Tensor, run: int, w
     order = values.argsort(dim=-1, descending=True, stable=True)
     order = order.gather(-1, (order // run).argsort(dim=-1, stable=True))
     pairs = torch.stack([values.gather(-1, order), indices.gather(-1, order)], -1).flatten(-2)
-    return Tile(pairs, (*x.static[:-1], width), _junk_along(x, [-1], pairs))
+    return Tile(pairs, (*x.static[:-1], width), junk_along(x, [-1], pairs))
 
 
 @operation("sort32")

@@ -33,6 +33,15 @@ def _no_effect(*args: Any, **kwargs: Any) -> None:
     """A setting of the chip's runtime, with no bearing on values."""
 
 
+def _computed(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    # On a chip, torch's matmul and a kernel's share the cube unit, and scripts expect equal bits. This is emu's way.
+    if op in (aten.mm.default, aten.bmm.default) and args[0].dtype == args[1].dtype in (torch.float16, torch.bfloat16):
+        return op(args[0].float(), args[1].float()).to(args[0].dtype)
+    if op is aten.uniform_.default and not args[0].is_floating_point():  # torch_npu's torch.rand takes integer dtypes
+        return args[0].copy_(op(args[0].float(), *args[1:], **kwargs))
+    return op(*args, **kwargs)
+
+
 class Npu(types.ModuleType):
     Event, Stream, NPUGraph = streams.Event, streams.Stream, streams.NPUGraph
     graph = staticmethod(streams.graph)
@@ -44,6 +53,7 @@ class Npu(types.ModuleType):
         self.count = count
         self.capturing: streams.NPUGraph | None = None
         self.formats: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+        self.filled: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # those that an operator has written
         self.config, self.matmul, self.conv = (types.SimpleNamespace() for _ in range(3))
         self.config.allow_internal_format = self.matmul.allow_hf32 = self.conv.allow_hf32 = False
         self._thread = threading.local()  # as on a real box, each thread starts on device 0 and its default stream
@@ -68,9 +78,11 @@ class Npu(types.ModuleType):
             kwargs = kwargs | {"device": torch.device("cpu")}
         given = {id(tensor.host): tensor for tensor in tensors if isinstance(tensor, NpuTensor)}
         args, kwargs = tree_map_only((NpuTensor, torch.UntypedStorage), lambda held: held.host, (args, kwargs))
-        results = self.capturing.capture(op, args, kwargs) if self.capturing else op(*args, **kwargs)
+        results = self.capturing.capture(op, args, kwargs) if self.capturing else _computed(op, args, kwargs)
 
         def on_device(host: torch.Tensor) -> torch.Tensor:
+            if not op.is_view and "empty" not in op.name():
+                self.filled.add(host.untyped_storage())
             if id(host) not in given:
                 return self.wrap(host, self.index_of(target))
             given[id(host)].follow_host()

@@ -50,6 +50,12 @@ def _lacks(name: str) -> Any:
     return refuse if dis.opname[caller.f_code.co_code[caller.f_lasti]] == "IMPORT_FROM" else refuse()
 
 
+def is_filled(host: torch.Tensor) -> bool:
+    """Whether these are the values of a tensor on the stand-in that the script has set, as torch.empty does not."""
+    npu = getattr(torch, "npu", None)
+    return isinstance(npu, Npu) and host.untyped_storage() in npu.filled
+
+
 def submit(launch: Callable[[tuple[Any, ...]], None], args: Sequence[Any]) -> None:
     """Call `launch` with the host tensors behind a kernel's `args`: now, or at each replay of a graph in capture."""
     if not any(isinstance(arg, tensor.NpuTensor) for arg in args):
