@@ -1,24 +1,23 @@
-"""PyPTO's compiler in a worker: plain errors, its verdict after tiling, limits, and no litter."""
+"""PyPTO's compiler in a worker: plain errors, one verdict at any size, and no litter."""
 
+import collections
 import inspect
 import os
-import signal
-import subprocess
+import re
 import sys
 import tempfile
-import time
 
 import pytest
 import torch
 
 pypto = pytest.importorskip("pypto")
 
-from tilebook.ascend import interpreter, sim  # noqa: E402
+from tilebook.ascend import compiler, sim  # noqa: E402
 from tilebook.ascend.compiler import Compiled, KernelCall  # noqa: E402
-from tilebook.ascend.worker import Worker  # noqa: E402
 from tilebook.check.verify import verify  # noqa: E402
 from tilebook.contract import catalog  # noqa: E402
 from tilebook.contract.operator import Case  # noqa: E402
+from tilebook.emu.host import host_kernels, simulate  # noqa: E402
 from tilebook.errors import KernelError, SetupError, UnsupportedError  # noqa: E402
 
 
@@ -40,6 +39,11 @@ def kernel(x: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]), out: pypto.Tensor([py
         pypto.assemble(block * 2.0, [row, 0], out)
 
 
+def line_marked(mark):
+    lines = inspect.getsource(sys.modules[__name__]).splitlines()
+    return next(number for number, line in enumerate(lines, 1) if line.endswith(f"  # {mark}"))
+
+
 def tensors():
     return torch.randn(70, 1024), torch.zeros(70, 1024)
 
@@ -55,13 +59,12 @@ def tensors():
     ],
 )
 def test_a_compile_error_is_one_line_with_the_cause_and_the_place(fault, cause, capfd):
-    lines = inspect.getsource(sys.modules[__name__]).splitlines()
-    marked = next(number for number, line in enumerate(lines, 1) if line.endswith(f"  # {fault}"))
     with pytest.raises(KernelError) as caught:
         sim.run_kernel(kernel, (*tensors(), fault), {})
     message = str(caught.value)
     assert cause in message and "\n" not in message and ".so" not in message
-    line = kernel._original_func.__code__.co_firstlineno if fault == "two_axes" else marked  # only emu places that one
+    # PyPTO gives no line for a broadcast. In the sim mode, emu finds it first.
+    line = kernel._original_func.__code__.co_firstlineno if fault == "two_axes" else line_marked(fault)
     assert message.startswith(f"{__file__}:{line}: ")
     assert capfd.readouterr() == ("", "")
 
@@ -130,52 +133,153 @@ def test_a_shape_too_big_for_the_interpreter_is_refused_before_any_compile(monke
         sim.run_kernel(kernel, (torch.empty(4096, 1024), torch.empty(4096, 1024), ""), {})
 
 
-@pytest.mark.parametrize(
-    ("job", "limits", "message"),
-    [
-        (lambda: time.sleep(600), {"seconds": 0.2}, "stopped after 0.2 s"),
-        (lambda: (b"x" * 2**28, time.sleep(600)), {"memory": 2**26}, "GB of memory"),
-        (lambda: os.kill(os.getpid(), signal.SIGSEGV), {}, r"crashed \(Segmentation fault\)"),
-        (lambda: sys.exit(0), {}, "crashed"),
-        (lambda: 1 / 0, {}, "ZeroDivisionError"),
-    ],
-)
-def test_a_worker_that_goes_wrong_is_reported_and_cleared_away(job, limits, message):
-    with Worker(job, **limits) as worker, pytest.raises(KernelError, match=message):
-        worker.result()
-    assert not worker.folder.exists() and not os.path.exists(f"/proc/{worker.pid}")
-
-
-FAKE_COMPILER = """#!/bin/sh
-while [ "$1" != -o ]; do shift; done
-echo started >> "$TILEBOOK_CACHE_DIR/builds"
-printf half > "$2"
-[ -n "$KILL_THE_BUILDER" ] && kill -9 $PPID && exit 1
-sleep 2
-printf whole > "$2"
-"""
-
-
-def test_the_interpreter_is_built_once_whoever_is_killed_or_races(tmp_path):
-    compiler = tmp_path / "g++"
-    compiler.write_text(FAKE_COMPILER)
-    compiler.chmod(0o755)
-    env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "TILEBOOK_CACHE_DIR": str(tmp_path)}
-    build = [sys.executable, "-c", "from tilebook.ascend import interpreter; print(interpreter.library().read_text())"]
-
-    killed = subprocess.run(build, env=env | {"KILL_THE_BUILDER": "1"}, capture_output=True, text=True)
-    assert killed.returncode == -9 and "Building PyPTO's interpreter" in killed.stderr
-    rivals = [subprocess.Popen(build, env=env, stdout=subprocess.PIPE, text=True) for _ in range(2)]
-    assert [rival.communicate()[0] for rival in rivals] == ["whole\n"] * 2
-    assert (tmp_path / "builds").read_text().count("started") == 2
-    (library,) = tmp_path.glob("interpreter/*/**/*.so")
-    assert torch.__version__ in library.parent.name and "pypto-0.2.0" in library.parent.name
-
-    library.write_text("cut")
-    assert not interpreter._is_whole(library)
-
-
 def test_a_missing_compiler_is_named(monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(SetupError, match=r"apt-get install g\+\+"):
         sim.run_kernel(kernel, (*tensors(), ""), {})
+
+
+def simulated(function, *arguments):
+    """The notes of one call in the sim mode."""
+    return simulate(KernelCall(function, arguments, {}))
+
+
+@pytest.fixture(params=["interpreted", "too_big"])
+def any_size(request, monkeypatch):
+    monkeypatch.setattr(sim, "_passed", {})
+    monkeypatch.setattr(sim, "_recent", collections.deque())
+    if request.param == "too_big":
+        monkeypatch.setattr(sim, "INTERPRETER_ELEMENTS", 0)
+
+
+@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
+def blocks(x: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]), out: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]), habit):
+    pypto.set_vec_tile_shapes(8, 32)
+    for row in pypto.loop(0, x.shape[0], 8):
+        valid = [pypto.min(x.shape[0] - row, 8), 32]
+        block = pypto.view(x, [8, 32], [row, 0], valid_shape=valid)
+        ones = pypto.full([8, 32], 1.0, x.dtype)
+        if habit == "race":
+            pypto.assemble(block * 2.0, [0, 0], out)  # race
+        elif habit == "padding":
+            pypto.assemble(ones + block, [row, 0], out)  # padding
+        elif habit == "tail_first":
+            pypto.assemble(block + ones, [row, 0], out)
+        elif habit == "int8":
+            narrow = pypto.cast(block, pypto.DT_INT8, pypto.CastMode.CAST_RINT)  # int8
+            pypto.assemble(pypto.cast(pypto.cast(narrow, pypto.DT_FP16), x.dtype), [row, 0], out)
+        elif habit == "truncate":
+            pypto.assemble(pypto.cast(pypto.cast(block, pypto.DT_INT32), x.dtype), [row, 0], out)
+        elif habit == "row_number":
+            number = pypto.full([8, 32], row, pypto.DT_INT32, valid_shape=valid)
+            pypto.assemble(block + pypto.cast(number, x.dtype), [row, 0], out)
+        else:
+            pypto.assemble(block * 2.0, [row, 0], out)
+
+
+@pytest.mark.filterwarnings("ignore::tilebook.emu.KernelWarning")
+@pytest.mark.parametrize(
+    ("habit", "words"), [("race", "[overlap]"), ("padding", "[padding]"), ("int8", "Fix: go through fp16.")]
+)
+def test_a_wrong_kernel_fails_by_line_at_any_size(any_size, habit, words):
+    with pytest.raises(KernelError) as caught:
+        simulated(blocks, torch.randn(20, 32), torch.zeros(20, 32), habit)
+    assert str(caught.value).startswith(f"{__file__}:{line_marked(habit)}: ") and words in str(caught.value)
+
+
+@pytest.mark.filterwarnings("ignore::tilebook.emu.KernelWarning")
+@pytest.mark.parametrize(
+    ("habit", "expected"),
+    [
+        ("tail_first", lambda x: x + 1),
+        ("truncate", torch.trunc),
+        ("row_number", lambda x: x + torch.arange(20)[:, None] // 8 * 8),
+    ],
+)
+def test_where_the_interpreter_is_unlike_the_chip_the_values_are_the_same_at_any_size(any_size, habit, expected):
+    x, out = 4 * torch.randn(20, 32), torch.zeros(20, 32)
+    (note,) = simulated(blocks, x, out, habit)
+    assert torch.equal(out, expected(x)) and "values from emu" in note
+
+
+def test_a_call_compiles_once_whatever_its_outputs_held_but_new_inputs_get_new_values(monkeypatch):
+    forks, fork = [], os.fork
+    monkeypatch.setattr(os, "fork", lambda: forks.append(1) or fork())
+    x = torch.randn(21, 32)
+    for prefill in 0.0, torch.nan:
+        out = torch.full_like(x, prefill)
+        assert simulated(blocks, x, out, "") == [] and torch.equal(out, 2 * x)
+    assert len(forks) == 1
+    simulated(blocks, x + 1, out, "")
+    assert torch.equal(out, 2 * (x + 1)) and len(forks) == 2
+
+
+def test_the_values_are_the_interpreters_and_not_emus():
+    x, out = torch.randn(22, 32), torch.zeros(22, 32)
+    sim.simulate(KernelCall(blocks, (x, out, ""), {}), emulate=lambda *_: out.fill_(7))
+    assert torch.equal(out, 2 * x)
+
+
+def test_the_chips_rules_hold_for_a_script_too():
+    with pytest.raises(KernelError, match="no cast from fp32 to int8"), host_kernels("sim", ignore=["cast-pair"]):
+        blocks(torch.randn(8, 32), torch.zeros(8, 32), "int8")
+
+
+@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
+def top(x: pypto.Tensor([pypto.STATIC, pypto.STATIC]), ids: pypto.Tensor([pypto.STATIC, pypto.STATIC]), largest):
+    pypto.set_vec_tile_shapes(4, 64)
+    ids[:] = pypto.topk(x, 8, -1, largest)[1]
+
+
+@pytest.mark.parametrize(("width", "largest"), [(64, True), (300, False)])
+def test_ties_in_a_top_k_are_no_disagreement(width, largest):
+    x, ids = torch.randn(8, width).round(), torch.zeros(8, 8, dtype=torch.int32)
+    assert simulated(top, x, ids, largest) == []
+    assert torch.equal(x.gather(1, ids.long()), x.topk(8, largest=largest).values)
+
+
+@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
+def write_rows(rows: pypto.Tensor([...]), slots: pypto.Tensor([...]), cache: pypto.Tensor([...])):
+    pypto.set_vec_tile_shapes(2, 32)
+    cache[:] = pypto.scatter_update(cache, -2, slots, rows)
+
+
+def test_a_negative_slot_is_skipped_as_on_the_chip():
+    rows, cache = torch.randn(4, 32), torch.zeros(8, 32)
+    simulated(write_rows, rows, torch.tensor([[-1], [5], [2], [7]], dtype=torch.int32), cache)
+    assert torch.equal(cache[[5, 2, 7]], rows[1:]) and cache.count_nonzero() == 3 * 32
+
+
+@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
+def six_live(x: pypto.Tensor([pypto.STATIC, pypto.STATIC]), out: pypto.Tensor([pypto.STATIC, pypto.STATIC]), rows):
+    pypto.set_vec_tile_shapes(rows, 1024)  # six_live
+    pypto.set_pass_options(sg_set_scope=1)
+    a = x * 2.0
+    b = pypto.exp(a)
+    c = pypto.exp(b * a)
+    d = pypto.exp(c + b)
+    out[:] = ((pypto.exp(d * c) * d + c) * b + a) * x
+
+
+def with_tiles_of(rows):
+    return simulated(six_live, -torch.rand(rows, 1024), torch.zeros(rows, 1024), rows)
+
+
+def test_a_spill_is_a_warning_whose_advice_ends_it():
+    (note,) = with_tiles_of(12)
+    assert note.startswith(f"warning: {__file__}:{line_marked('six_live')}: ") and "holds 196,608" in note
+    assert with_tiles_of(12) == [note]
+    assert with_tiles_of(12 * int(re.search(r"(\d+)% of", note)[1]) // 100) == []
+
+
+def test_an_overflow_gives_its_figures():
+    with pytest.raises(KernelError, match=r"needs 245,760 bytes, and the buffer holds 196,608\. Shrink .* to 76%"):
+        with_tiles_of(20)
+
+
+def test_a_space_in_the_temporary_folder_fails_no_kernel(tmp_path, monkeypatch):
+    (folder := tmp_path / "a b;c").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    monkeypatch.setattr(compiler, "_loops_built", set())
+    x, out = torch.randn(23, 32), torch.zeros(23, 32)
+    assert simulated(blocks, x, out, "") == [] and torch.equal(out, 2 * x)

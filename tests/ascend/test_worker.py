@@ -2,8 +2,12 @@
 
 import ctypes
 import os
+import select
 import signal
+import subprocess
+import sys
 import tempfile
+import time
 
 import pytest
 import torch
@@ -43,3 +47,39 @@ def test_ctrl_c_during_the_fork_is_not_lost(tmp_path, monkeypatch):
     finally:
         signal.signal(signal.SIGINT, before)
     assert not list(tmp_path.glob("tilebook-*"))
+
+
+@pytest.mark.parametrize(
+    ("job", "limits", "message"),
+    [
+        (lambda: time.sleep(600), {"seconds": 0.2}, "stopped after 0.2 s"),
+        (lambda: (b"x" * 2**28, time.sleep(600)), {"memory": 2**26}, "GB of memory"),
+        (lambda: os.kill(os.getpid(), signal.SIGSEGV), {}, r"crashed \(Segmentation fault\)"),
+        (lambda: sys.exit(0), {}, "crashed"),
+        (lambda: 1 / 0, {}, "ZeroDivisionError"),
+    ],
+)
+def test_a_worker_that_goes_wrong_is_reported_and_cleared_away(job, limits, message):
+    with Worker(job, **limits) as worker, pytest.raises(KernelError, match=message):
+        worker.result()
+    assert not worker.folder.exists() and not os.path.exists(f"/proc/{worker.pid}")
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_when_its_owner_is_killed_its_folder_and_its_programs_go_too(tmp_path, how):
+    started, alive = os.pipe()  # reads as ended once every process that holds it has gone
+
+    def job():
+        subprocess.run(["sh", "-c", "echo; exec sleep 600"], stdout=alive)
+
+    def own():
+        tempfile.tempdir = str(tmp_path)
+        Worker(job).result()
+
+    with Worker(own) as owner:
+        os.close(alive)
+        assert os.read(started, 1) == b"\n" and list(tmp_path.glob("tilebook-*"))
+        os.kill(owner.pid, how)
+        assert select.select([started], [], [], 300)[0] and os.read(started, 1) == b""
+        assert any(not list(tmp_path.glob("tilebook-*")) or time.sleep(0.01) for _ in range(30_000))
+    os.close(started)

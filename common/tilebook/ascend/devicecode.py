@@ -42,6 +42,7 @@ class Instruction:
     name: str
     options: tuple[str, ...]  # its template arguments, such as a cast's rounding mode
     operands: tuple[Operand, ...]  # the tiles among its arguments; the result comes first
+    has_runtime_scalar: bool = False  # whether another argument, such as an offset, is known only at run time
     task: str = dataclasses.field(default="", compare=False)
     index: int = dataclasses.field(default=0, compare=False)  # among its task's instructions
 
@@ -84,7 +85,8 @@ def parse(source: str) -> DeviceCode:
         options = re.findall(r"[\w:.-]+", re.sub(r"LastUse\dDim<[\d, ]*>", "", template))
         operands = tuple(tiles[word] for word in re.findall(r"\w+_\w+", arguments) if word in tiles)
         short = tuple(option.rpartition("::")[2] for option in options)
-        instructions.append(Instruction(name or unhandled, short, operands, task, len(instructions)))
+        at_run_time = bool(re.search(r"RUNTIME_|VALUE_|sym_", arguments))
+        instructions.append(Instruction(name or unhandled, short, operands, at_run_time, task, len(instructions)))
     used = max((int(end) for *_, memory, end in pointers if memory == "UB"), default=0)
     return DeviceCode(instructions, used, used + _most_spilled(instructions))
 

@@ -17,6 +17,7 @@ _HINTS = {
     r"opSequenceAfterOOO": "The cost model fails on some graphs that spill. Try a smaller vector tile.",
     r"exceeds MEM_L": "Make the cube tiles smaller.",
     r"tile shape not set": "Call pypto.set_vec_tile_shapes before the first vector operation.",
+    r"unsupported type, dstDtypeStr": "pypto.full, zeros and ones make fp32, fp16, bf16 and int32 only. Cast after.",
     r"expand one axis": "Broadcast along one axis at a time.",
     r"dtype of input tensors": "Bring both operands to one dtype with pypto.cast.",
     r"[Aa]lign": "Make the tile's last axis a multiple of 32 bytes.",
@@ -64,6 +65,8 @@ def explain(code: CodeType, failure: Failure, log: str) -> str:
     logged = re.search(r"^\[ERROR\].*?\[PASS\]:(?:\[[\w.]+\]:)?(.+)", log, re.MULTILINE)
     if logged and "Run pass failed" in cause:
         cause = tidy(logged[1])
+    elif "crashed" in cause and (uncaught := re.search(r"Caught exception: '((?s:.*?), func \w+, file .*)", log)):
+        cause = f"PyPTO could not generate device code: {tidy(uncaught[1])}"  # its code generator exits on an error
     hint = "".join(f" {fix}" for pattern, fix in _HINTS.items() if re.search(pattern, cause))
     # The passes name no source line. A tile's fault is that of its setter.
     return f"{place(code, line or _tile_line(code, cause))}: {cause}{hint}{_overflow(log)}"

@@ -1,4 +1,4 @@
-"""Builds the numeric half of PyPTO's interpreter, which its wheel ships as source, once for each user."""
+"""PyPTO's interpreter. Its wheel ships the numeric half as source, which is built here once for each user."""
 
 import contextlib
 import ctypes
@@ -12,12 +12,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tilebook.ascend.devicecode import Instruction
 from tilebook.ascend.scratch import Scratch
 from tilebook.environment.folders import cache_folder
 from tilebook.environment.imports import release
 from tilebook.errors import SetupError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of malloc.h
+_ROUNDING = "none", "rint", "round", "floor", "ceil", "trunc", "odd"  # a cast's modes, by number
 
 # Goes before the interpreter's source. Its top-k and its sorts each break ties in their own way, so that the graphs
 # before and after tiling would disagree. With this, all keep equal elements in their first order.
@@ -91,6 +93,24 @@ def load(path: Path) -> None:
     # It copies whole tensors in every iteration. Keeping freed memory saves the page faults.
     for limit in _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD:
         ctypes.CDLL(None).mallopt(limit, 2**25)
+
+
+def unlike_the_chip(instruction: Instruction) -> str | None:
+    """What it is, if the interpreter is known to compute `instruction` in another way than the chip."""
+    name, options = instruction.name, instruction.options
+    if name == "TVecDup" and instruction.has_runtime_scalar:
+        return "a fill with a symbolic scalar"  # it writes 0
+    if name == "TIndexOutcast":
+        return "scatter_update"  # it stops at a negative slot, which the chip skips
+    if name in ("TStore", "TExtract") and options[:1] == ("TStoreConfig",) and options[-1] == "1":
+        return "a matmul's relu"  # it leaves that out
+    if name == "TCast":
+        mode, saturation = _ROUNDING[int(options[0])], options[1]
+        is_float = ["int" not in operand.dtype for operand in instruction.operands]
+        alike = ("none", "rint") if is_float[0] or not is_float[1] else ("rint", "floor", "ceil", "trunc")
+        if mode not in alike or saturation == "ON":
+            return "a cast's rounding or saturation"
+    return None
 
 
 def _is_whole(path: Path) -> bool:

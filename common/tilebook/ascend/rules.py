@@ -45,6 +45,7 @@ RESULTS = _by_name(
     ("TTransMoveIn TTransMoveOut Tgather TgatherInUB TGatherInL1 TIndexOutcast", STORED),
     ("TIndexAdd", NUMBERS),
 )
+# TIsFinite, TOneHot, TGcd and the scatters take every dtype that PyPTO's front end lets through.
 # The dtypes of the operands, for operations whose result has another.
 SOURCES = _by_name(
     ("TCompare", f"{FLOATS} int32"),

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tilebook.ascend import devicecode, diagnosis, private, rules
+from tilebook.ascend import devicecode, diagnosis, interpreter, private, rules
 from tilebook.ascend.compiler import Compiled, KernelCall, compiled
 from tilebook.errors import KernelError, UnsupportedError
 
@@ -17,7 +17,7 @@ TOO_BIG_NOTE = "compiled by PyPTO; values from emu"
 
 Values = list[torch.Tensor]  # the bytes of each tensor argument after a call
 
-_passed: dict[tuple[Any, ...], list[str]] = {}  # the notes of each call that has been through the whole compiler
+_passed: dict[tuple[Any, ...], devicecode.DeviceCode] = {}  # of each call that has been through the whole compiler
 _recent: collections.deque[tuple[tuple[Any, ...], Values]] = collections.deque(maxlen=8)
 
 
@@ -32,7 +32,7 @@ def fits_interpreter(call: KernelCall) -> bool:
 def simulate(call: KernelCall, emulate: private.Handler) -> list[str]:
     """Check a call and write its values. Returns notes on how they were made.
 
-    emu goes first, since it finds faults by line and at any size. Its values stand only if the interpreter has none.
+    emu goes first, since it finds faults by line and at any size. Its values stand where the interpreter's cannot.
     """
     before = [_elements(tensor).clone() for tensor in call.tensors] if fits_interpreter(call) else []
     try:
@@ -45,25 +45,33 @@ def simulate(call: KernelCall, emulate: private.Handler) -> list[str]:
             raise
         _write(call, before)
         _write(call, _interpret(call))
-        return [*_passed[call.key()], f"warning: emu could not look for faults in this call: {refusal}"]
-    if not before:
-        return [*_compile(call), TOO_BIG_NOTE]
+        notes = [f"warning: emu could not look for faults in this call: {refusal}"]
+    else:
+        notes = _prefer_interpreter(call, before) if before else [TOO_BIG_NOTE]
+    code = _compile(call)
+    return [*notes, f"warning: {diagnosis.spilling(call.code, code)}"] if code.spills else notes
 
+
+def _prefer_interpreter(call: KernelCall, before: Values) -> list[str]:
+    """Replace emu's values with the interpreter's, or give a note on why not."""
     emulated = [_elements(tensor).clone() for tensor in call.tensors]
     # If emu ends with the same bytes as it did before, two calls differed only in what the kernel overwrites.
     outcome = call.key(), [hashlib.sha256(data.numpy().data).digest() for data in emulated]
     values = next((values for earlier, values in tuple(_recent) if earlier == outcome), None)
     _write(call, before)
-    if values is None:
-        try:
-            values = _interpret(call)
-        except _NoValuesError as stop:
-            notes = _compile(call)
-            _write(call, emulated)
-            return [*notes, f"{TOO_BIG_NOTE}, as PyPTO's interpreter stopped at {stop}"]
-        _recent.append((outcome, values))
-    _write(call, values)
-    return _passed[call.key()]
+    try:
+        if values is None:
+            _recent.append((outcome, values := _interpret(call)))
+    except _NoValuesError as stop:
+        reason = f"stopped at {stop}"
+    else:
+        unlike = next(filter(None, map(interpreter.unlike_the_chip, _compile(call).instructions)), None)
+        if not unlike or all(map(torch.equal, values, emulated)):
+            _write(call, values)
+            return []
+        reason = f"differs from the chip in {unlike}"
+    _write(call, emulated)
+    return [f"{TOO_BIG_NOTE}, as PyPTO's interpreter {reason}"]
 
 
 def run_kernel(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -88,7 +96,7 @@ def _small_call(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str,
     return call
 
 
-def _compile(call: KernelCall) -> list[str]:
+def _compile(call: KernelCall) -> devicecode.DeviceCode:
     if call.key() not in _passed:
         with compiled(call) as result:
             _passed[call.key()] = _check_device_code(call, result)
@@ -96,17 +104,18 @@ def _compile(call: KernelCall) -> list[str]:
 
 
 def _interpret(call: KernelCall, before_scheduling: bool = False) -> Values:
-    """The first call of a kind also goes through every pass, and its last graph is held against its first."""
+    """The interpreter's values. The first call of a kind also goes through every pass."""
     if call.key() in _passed:
         return _first_graph_values(call)
     with compiled(call, raising=_NoValuesError, interpret=True, before_scheduling=before_scheduling) as result:
-        notes = _check_device_code(call, result)
+        code = _check_device_code(call, result)
         # The interpreter cannot read back a spilled tile of unaligned width, through no fault of the kernel.
         if not before_scheduling and re.search(r"= !\d+ TILE_COPY_IN.*#workspace_base_offset", result.log):
             return _interpret(call, before_scheduling=True)
-        _require_verdict(call, result)
+        if not _may_skip_slots(call, code):
+            _require_verdict(call, result)
         values = _dumped(call, result)
-    _passed[call.key()] = notes
+    _passed[call.key()] = code
     return values
 
 
@@ -115,14 +124,20 @@ def _first_graph_values(call: KernelCall) -> Values:
         return _dumped(call, result)
 
 
-def _check_device_code(call: KernelCall, result: Compiled) -> list[str]:
+def _check_device_code(call: KernelCall, result: Compiled) -> devicecode.DeviceCode:
     code = devicecode.read(result.folder)
     if not code.instructions:
         raise KernelError(f"{diagnosis.place(call.code)}: PyPTO generated no device code. Does it write any output?")
     if breach := next(rules.breaches(code.instructions), None):
         line = devicecode.source_line(result.folder, breach.instruction)
         raise KernelError(diagnosis.breaking(call.code, line, breach))
-    return [f"warning: {diagnosis.spilling(call.code, code)}"] if code.spills else []
+    return code
+
+
+def _may_skip_slots(call: KernelCall, code: devicecode.DeviceCode) -> bool:
+    """At a negative slot the interpreter drops the rest of a scatter_update, which is less once that is tiled."""
+    indices = (tensor for tensor in call.tensors if tensor.dtype in (torch.int32, torch.int64))
+    return any(each.name == "TIndexOutcast" for each in code.instructions) and any(t.min() < 0 for t in indices)
 
 
 def _require_verdict(call: KernelCall, result: Compiled) -> None:
