@@ -10,9 +10,10 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from tilebook.environment.torch_private import version_of
 from tilebook.errors import UnsupportedError
 from tilebook.pytorch.huggingface.known import DECODERS, require_kernel, require_known
-from tilebook.pytorch.registry import functions
+from tilebook.pytorch.registry import shipped
 
 NAME = "tilebook"
+attention = shipped("attention")
 
 
 class Span(NamedTuple):
@@ -32,9 +33,7 @@ def is_attention(_name: str, module: nn.Module) -> bool:
 
 def swap(module: Any, _model: nn.Module) -> nn.Module:
     require_known(module, [f"{name}Attention" for name in DECODERS], "an attention")
-    if "attention" not in functions:
-        raise UnsupportedError("there is no attention sample")
-    config, attention = module.config, functions["attention"]
+    config = module.config
     if getattr(config, "attn_logit_softcapping", None):
         raise UnsupportedError("attention has no soft cap")
     if config._attn_implementation not in ("eager", "sdpa", NAME):
@@ -68,7 +67,7 @@ def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mas
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
 
     q, k, v, scale = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), options.get("scaling")
-    queries, attention = q.shape[1], functions["attention"]
+    queries = q.shape[1]
     if spans is None:
         causal = queries > 1 and (module.is_causal if options.get("is_causal") is None else options["is_causal"])
         if causal:  # with no mask, any further keys are the empty slots of a static cache
