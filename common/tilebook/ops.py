@@ -16,6 +16,7 @@ from tilebook.runtime.record import track
 __all__ = ["Plan", "ffn", "geglu", "gelu", "linspace", "load", "prelu", "silu", "softmax", "swiglu", "track"]
 __all__ += ["linear", "quant_linear", "rms_norm"]
 __all__ += ["linear", "quant_linear"]
+__all__ += ["rope"]
 __all__ += ["attention"]
 
 # These take their names first, so that no copy of a sample can, wherever it lies and whatever it is called.
@@ -28,6 +29,7 @@ prelu = _registry.shipped("prelu")
 linspace = _registry.shipped("linspace")
 rms_norm = _registry.shipped("rms_norm")
 ffn = _registry.shipped("ffn")
+rope = _registry.shipped("rope")
 attention = _registry.shipped("attention")
 linear = _registry.shipped("linear", "linear")
 quant_linear = _registry.shipped("linear", "quant_linear")
