@@ -56,8 +56,7 @@ def turn_block(
                 column += part.shape[1]
 
 
-# PyPTO hands out iterations in batches, and waits for each batch to end. By default a batch has only 128.
-@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU, "stitch_function_max_num": 1024})
+@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
 def rope_kernel(
     q: pypto.Tensor(MATRIX),
     k: pypto.Tensor(MATRIX),
