@@ -10,7 +10,7 @@ from tilebook.tiling.space import Space, ceil_div, round_up
 # A product is rows × depth times depth × width. A kernel with several gives (depth, width, copies) for each.
 Product = tuple[int, int, int]
 
-L1_KB = chip.L1_BYTES // chip.KB - 2  # the rest holds a bias
+L1_KB = chip.L1_BYTES // chip.KB
 _WIDEST = 256  # columns of a result tile: the buffer for its bias holds no more
 _MOST_MERGED = 8
 _DEEPEST_BLOCK = 8192
@@ -41,18 +41,42 @@ class CubeTiling:
 
 
 def cube_depths(tile_rows: int, tile_columns: int, depth: int, itemsize: int, l1_kb: int) -> list[int]:
-    """How much of the depth one multiplication takes from L0, and one load of each operand brings into L1."""
+    """How much of the depth one multiplication takes from L0, and one load of each operand brings into L1.
+
+    These are the fewest loads that PyPTO can place. A step takes at most half of L0, as the other half fills meanwhile.
+    """
     align = _alignment(itemsize)
-    half_l0 = chip.L0_OPERAND_BYTES // 2  # the other half fills meanwhile
-    step = min(round_up(depth, align), half_l0 // (max(tile_rows, tile_columns) * itemsize) // align * align)
-    steps, room = ceil_div(depth, step), l1_kb * chip.KB // (step * itemsize)
-    narrow, wide = sorted((tile_rows, tile_columns))
-    # The narrower operand's load is the deeper. PyPTO wants it to be a multiple of the other's, or the whole depth.
-    pairs = [(times * (room // (times * narrow + wide)), room // (times * narrow + wide)) for times in (1, 2, 4, 8)]
-    pairs.append((steps, (room - steps * narrow) // wide))
-    loads = {ceil_div(steps, a) + ceil_div(steps, b): [min(a, steps), min(b, steps)] for a, b in pairs[::-1] if b > 0}
-    left, right = loads[min(loads)][:: 1 if tile_rows <= tile_columns else -1]
-    return [step, left * step, right * step]
+    depth, left_bytes, right_bytes = round_up(depth, align), tile_rows * itemsize, tile_columns * itemsize
+    longest = min(depth, chip.L0_OPERAND_BYTES // 2 // max(left_bytes, right_bytes) // align * align)
+    choices = []
+    for step in range(longest, longest // 2, -align):
+        for times in 1, 2, 4, 8:  # the narrower operand's load may be deeper, by a whole multiple
+            left_step, right_step = (times * step, step) if tile_rows <= tile_columns else (step, times * step)
+            most = min(l1_kb * chip.KB // (left_step * left_bytes + right_step * right_bytes), ceil_div(depth, step))
+            for steps in range(most, 0, -1):
+                left, right = (min(steps * each, round_up(depth, step)) for each in (left_step, right_step))
+                if _stay_in_l1(left, right, left_bytes, right_bytes, depth):
+                    choices.append((ceil_div(depth, left) + ceil_div(depth, right), -step, left, right))
+                    break
+    _, step, left, right = min(choices)
+    return [-step, left, right]
+
+
+def _stay_in_l1(left: int, right: int, left_bytes: int, right_bytes: int, depth: int) -> bool:
+    """Whether loads of these depths always find room in L1 together. If not, PyPTO fetches both anew for every step.
+
+    It puts each load into the smallest gap that takes it, so one of another size can leave the gaps too small.
+    """
+    first, second = left * left_bytes, right * right_bytes
+    if first + second + max(first, second) < chip.L1_BYTES:
+        return True
+    if not second <= first <= chip.L1_BYTES // 2:
+        return False
+    if depth % left == depth % right == 0:
+        return True
+    # Equal loads swap places each time, so an even number end where they began, if the last two leave no room behind.
+    last = depth % left * left_bytes
+    return left == right and first == second and depth // left % 2 == 1 and 2 * last + first > chip.L1_BYTES
 
 
 def depth_block(depth: int) -> int:
