@@ -126,3 +126,10 @@ def test_a_loaded_tile_has_whole_blocks_and_at_most_4095_rows(dtype, columns, ro
 def test_the_cubes_operands_come_in_whole_blocks(dtype, shape, transposed, is_legal):
     operands = tile(dtype, 32, 32, memory="L0A"), tile(dtype, *shape, memory="L1")
     assert (first_breach("TExtract", *operands, options=(transposed,)) is None) == is_legal
+
+
+@pytest.mark.parametrize(("task", "is_legal"), [("cube", False), ("other", True)])
+def test_no_task_has_work_for_both_kinds_of_core(task, is_legal):
+    operands = tuple(tile("fp32", 32, 32, memory=memory) for memory in ("L0C", "L0A", "L0B"))
+    code = [Instruction("TMatmul", (), operands, task="cube"), Instruction("TExp", (), (tile("fp32"),) * 2, task=task)]
+    assert (next(rules.breaches(code), None) is None) == is_legal

@@ -12,7 +12,7 @@ import torch
 
 pypto = pytest.importorskip("pypto")
 
-from tilebook.ascend import compiler, sim  # noqa: E402
+from tilebook.ascend import compiler, devicecode, sim, verifier  # noqa: E402
 from tilebook.ascend.compiler import Compiled, KernelCall  # noqa: E402
 from tilebook.check.verify import verify  # noqa: E402
 from tilebook.contract import catalog  # noqa: E402
@@ -124,7 +124,8 @@ def test_a_spilled_tile_of_unaligned_width_is_no_failure():
 def test_silence_or_one_failed_verdict_is_no_pass(tmp_path, verdicts, message):
     log = "".join(f"f_Pass_36_CodegenPreproc Verify for 1 data view list index 0 result {v}\n" for v in verdicts)
     with pytest.raises(KernelError, match=message):
-        sim._require_verdict(KernelCall(kernel, (*tensors(), ""), {}), Compiled(tmp_path, log))
+        call = KernelCall(kernel, (*tensors(), ""), {})
+        verifier.require_agreement(call, Compiled(tmp_path, log), devicecode.read(tmp_path))
 
 
 def test_a_shape_too_big_for_the_interpreter_is_refused_before_any_compile(monkeypatch):
@@ -168,6 +169,8 @@ def blocks(x: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]), out: pypto.Tensor([py
         elif habit == "int8":
             narrow = pypto.cast(block, pypto.DT_INT8, pypto.CastMode.CAST_RINT)  # int8
             pypto.assemble(pypto.cast(pypto.cast(narrow, pypto.DT_FP16), x.dtype), [row, 0], out)
+        elif habit == "sign":
+            pypto.assemble(pypto.sign(block), [row, 0], out)
         elif habit == "truncate":
             pypto.assemble(pypto.cast(pypto.cast(block, pypto.DT_INT32), x.dtype), [row, 0], out)
         elif habit == "row_number":
@@ -212,6 +215,12 @@ def test_a_call_compiles_once_whatever_its_outputs_held_but_new_inputs_get_new_v
     assert len(forks) == 1
     simulated(blocks, x + 1, out, "")
     assert torch.equal(out, 2 * (x + 1)) and len(forks) == 2
+
+
+def test_an_operation_that_the_interpreter_lacks_after_tiling_is_a_note_and_no_failure():
+    x, out = torch.randn(20, 32), torch.zeros(20, 32)
+    (note,) = simulated(blocks, x, out, "sign")
+    assert torch.equal(out, x.sign()) and "not checked" in note and "SIGN" in note
 
 
 def test_the_values_are_the_interpreters_and_not_emus():
@@ -273,7 +282,7 @@ def test_a_spill_is_a_warning_whose_advice_ends_it():
 
 
 def test_an_overflow_gives_its_figures():
-    with pytest.raises(KernelError, match=r"needs 245,760 bytes, and the buffer holds 196,608\. Shrink .* to 76%"):
+    with pytest.raises(KernelError, match=r"needs 245,760 bytes, and the buffer holds 196,608\. Shrink .* to 72%"):
         with_tiles_of(20)
 
 

@@ -95,8 +95,9 @@ def _most_spilled(instructions: list[Instruction]) -> int:
     """The most bytes that wait in memory at once, taking each spilled tile to be loaded once."""
     waiting = most = 0
     for first, second, *_ in (each.operands for each in instructions if len(each.operands) > 1):
-        waiting = max(0, waiting + first.spilled * second.nbytes - second.spilled * first.nbytes)
-        most = max(most, waiting)
+        if "UB" in (first.memory, second.memory):
+            waiting = max(0, waiting + first.spilled * second.nbytes - second.spilled * first.nbytes)
+            most = max(most, waiting)
     return most
 
 

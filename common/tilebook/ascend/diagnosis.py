@@ -82,30 +82,33 @@ def breaking(code: CodeType, line: str | None, breach: Breach) -> str:
 
 def spilling(code: CodeType, device: DeviceCode) -> str:
     """The warning for generated code that spills."""
+    count = f"the generated code spills {device.spills} tile{'s' * (device.spills > 1)} to memory"
+    if device.live_bytes == device.buffer_bytes:  # nothing left a vector core
+        full = f"a cube core's L1 buffer of {chip.L1_BYTES:,} bytes is full"
+        return f"{place(code, _tile_line(code, 'MEM_L1'))}: {full}, so {count}. Make the cube tiles smaller."
     return (
-        f"{place(code, _tile_line(code, 'spill'))}: the buffer is full, so the generated code spills "
-        f"{device.spills} tile{'s' * (device.spills > 1)} to memory. A task keeps up to {device.live_bytes:,} bytes "
-        f"live, and the buffer holds {chip.UB_BYTES:,}. {_shrink(device.live_bytes, chip.UB_SAFE_BYTES)}, or merge "
-        "fewer tiles into a task."
+        f"{place(code, _tile_line(code, 'MEM_UB'))}: the buffer is full, so {count}. A task keeps up to "
+        f"{device.live_bytes:,} bytes live, and the buffer holds {chip.UB_BYTES:,}"
+        f"{_shrink(device.live_bytes, chip.UB_BYTES)}, or merge fewer tiles into a task."
     )
 
 
 def _overflow(log: str) -> str:
     """The figures of a buffer that the scheduler could not make room in."""
-    if found := re.search(r"size ?\[(\d+)\] exceeds MEM_(\w+) size ?\[(\d+)\]", log):
-        needed, memory, size = int(found[1]), found[2], int(found[3])
+    if found := re.search(r"size ?\[(\d+)\] exceeds MEM_\w+ size ?\[(\d+)\]", log):
+        needed, size = int(found[1]), int(found[2])
     elif found := re.search(r"Spill failed memoryType: MEM_UB(?s:.*?)need buffer size: (\d+)((?s:.*))", log):
         held = dict(re.findall(r"Tensor ?\[(\d+)\], size:(\d+)", found[2]))
-        needed, memory, size = int(found[1]) + sum(map(int, held.values())), "UB", chip.UB_BYTES
+        needed, size = int(found[1]) + sum(map(int, held.values())), chip.UB_BYTES
     else:
         return ""
-    figures = f" One step needs {needed:,} bytes, and the buffer holds {size:,}."
-    room = chip.UB_SAFE_BYTES if memory == "UB" else size
-    return f"{figures} {_shrink(needed, room)} or less." if needed > room else f"{figures} It is too fragmented."
+    return f" One step needs {needed:,} bytes, and the buffer holds {size:,}{_shrink(needed, size)} or less."
 
 
-def _shrink(needed: int, room: int) -> str:
-    return f"Shrink the tile to {max(1, min(99, 100 * room // needed))}% of its elements"
+def _shrink(needed: int, size: int) -> str:
+    """A tenth is left spare, since tiles of different sizes leave gaps between them."""
+    gaps = "" if needed > size else ", but not in one piece"
+    return f"{gaps}. Shrink the tile to {max(1, 90 * size // max(needed, size))}% of its elements"
 
 
 def _tile_line(code: CodeType, cause: str) -> str | None:

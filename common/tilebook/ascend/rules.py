@@ -80,6 +80,11 @@ class Breach(NamedTuple):
 
 def breaches(instructions: list[Instruction]) -> Iterator[Breach]:
     """Every way in which the instructions ask for what the chip lacks."""
+    on_cube = {each.task for each in instructions if each.name == "TMatmul"}
+    for instruction in instructions:
+        if instruction.task in on_cube and any(operand.memory == "UB" for operand in instruction.operands):
+            fix = "end the sg_set_scope round the matmul, or read its result through a pypto.view before the scope."
+            yield Breach(instruction, "it shares a task with a matmul, but a cube core has no vector unit", fix)
     for instruction in dict.fromkeys(instructions):
         for rule in _existence, _dtypes, _cast, _column_operand, _comparison, _vector_sizes, _cube:
             for problem, fix in rule(instruction):
@@ -193,8 +198,6 @@ def _cube(instruction: Instruction) -> Findings:
         if (source.dtype, target.dtype) not in (("fp32", "fp32"), ("fp16", "fp32"), ("int32", "int32")):
             yield f"the cube takes no {source.dtype} bias here", "pass a bias in fp32, or in int32 for int8 operands."
         yield from _multiples(target, 1, 2 * ALIGN_BYTES // source.itemsize)
-    elif name == "TExtract" and memories in (["UB", "L0C"], ["L1", "UB"]):
-        yield "the chip has no path between a cube core and a vector core's buffer", "pass the tile through memory."
     elif memories[1:] == ["L0C"] and name in ("TStore", "TExtract"):
         target, source = operands[:2]
         allowed = {"fp32": "fp16 bf16 fp32", "int32": "fp16 int32"}.get(source.dtype, "").split()

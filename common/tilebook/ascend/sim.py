@@ -2,22 +2,28 @@
 
 import collections
 import hashlib
-import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from tilebook.ascend import devicecode, diagnosis, interpreter, private, rules
+from tilebook.ascend import devicecode, diagnosis, interpreter, private, rules, verifier
 from tilebook.ascend.compiler import Compiled, KernelCall, compiled
+from tilebook.ascend.verifier import Values
 from tilebook.errors import KernelError, UnsupportedError
 
 # The interpreter copies whole tensors in every loop iteration, so its time and memory grow quadratically.
 INTERPRETER_ELEMENTS = 2**22
 TOO_BIG_NOTE = "compiled by PyPTO; values from emu"
 
-Values = list[torch.Tensor]  # the bytes of each tensor argument after a call
 
-_passed: dict[tuple[Any, ...], devicecode.DeviceCode] = {}  # of each call that has been through the whole compiler
+class _Passed(NamedTuple):
+    """A call that has been through the whole compiler."""
+
+    code: devicecode.DeviceCode
+    notes: list[str]
+
+
+_passed: dict[tuple[Any, ...], _Passed] = {}
 _recent: collections.deque[tuple[tuple[Any, ...], Values]] = collections.deque(maxlen=8)
 
 
@@ -48,8 +54,8 @@ def simulate(call: KernelCall, emulate: private.Handler) -> list[str]:
         notes = [f"warning: emu could not look for faults in this call: {refusal}"]
     else:
         notes = _prefer_interpreter(call, before) if before else [TOO_BIG_NOTE]
-    code = _compile(call)
-    return [*notes, f"warning: {diagnosis.spilling(call.code, code)}"] if code.spills else notes
+    code, earlier = _compile(call)
+    return notes + earlier + ([f"warning: {diagnosis.spilling(call.code, code)}"] if code.spills else [])
 
 
 def _prefer_interpreter(call: KernelCall, before: Values) -> list[str]:
@@ -65,7 +71,7 @@ def _prefer_interpreter(call: KernelCall, before: Values) -> list[str]:
     except _NoValuesError as stop:
         reason = f"stopped at {stop}"
     else:
-        unlike = next(filter(None, map(interpreter.unlike_the_chip, _compile(call).instructions)), None)
+        unlike = next(filter(None, map(interpreter.unlike_the_chip, _compile(call).code.instructions)), None)
         if not unlike or all(map(torch.equal, values, emulated)):
             _write(call, values)
             return []
@@ -96,10 +102,10 @@ def _small_call(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str,
     return call
 
 
-def _compile(call: KernelCall) -> devicecode.DeviceCode:
+def _compile(call: KernelCall) -> _Passed:
     if call.key() not in _passed:
         with compiled(call) as result:
-            _passed[call.key()] = _check_device_code(call, result)
+            _passed[call.key()] = _Passed(_check_device_code(call, result), [])
     return _passed[call.key()]
 
 
@@ -109,19 +115,17 @@ def _interpret(call: KernelCall, before_scheduling: bool = False) -> Values:
         return _first_graph_values(call)
     with compiled(call, raising=_NoValuesError, interpret=True, before_scheduling=before_scheduling) as result:
         code = _check_device_code(call, result)
-        # The interpreter cannot read back a spilled tile of unaligned width, through no fault of the kernel.
-        if not before_scheduling and re.search(r"= !\d+ TILE_COPY_IN.*#workspace_base_offset", result.log):
+        if not before_scheduling and verifier.stopped_at_a_spill(result):
             return _interpret(call, before_scheduling=True)
-        if not _may_skip_slots(call, code):
-            _require_verdict(call, result)
-        values = _dumped(call, result)
-    _passed[call.key()] = code
+        notes = verifier.require_agreement(call, result, code)
+        values = verifier.values(call, result)
+    _passed[call.key()] = _Passed(code, notes)
     return values
 
 
 def _first_graph_values(call: KernelCall) -> Values:
     with compiled(call, raising=_NoValuesError, interpret=True, all_passes=False) as result:
-        return _dumped(call, result)
+        return verifier.values(call, result)
 
 
 def _check_device_code(call: KernelCall, result: Compiled) -> devicecode.DeviceCode:
@@ -132,44 +136,6 @@ def _check_device_code(call: KernelCall, result: Compiled) -> devicecode.DeviceC
         line = devicecode.source_line(result.folder, breach.instruction)
         raise KernelError(diagnosis.breaking(call.code, line, breach))
     return code
-
-
-def _may_skip_slots(call: KernelCall, code: devicecode.DeviceCode) -> bool:
-    """At a negative slot the interpreter drops the rest of a scatter_update, which is less once that is tiled."""
-    indices = (tensor for tensor in call.tensors if tensor.dtype in (torch.int32, torch.int64))
-    return any(each.name == "TIndexOutcast" for each in code.instructions) and any(t.min() < 0 for t in indices)
-
-
-def _require_verdict(call: KernelCall, result: Compiled) -> None:
-    """PyPTO only logs this verdict. Silence is no pass: a PASS must be there, and no failure."""
-    text = result.log + "".join(path.read_text() for path in result.folder.glob("*/verify_*/verify_exception.log"))
-    verdicts = set(re.findall(r"_Pass_\d+_\w+ Verify for .* result (PASS|FAILED)", text))
-    aborted = re.search(
-        r"VerifyPass failed for .*?\): (?:\d+, \d+, \d+, )?(.*)(?:(?:\n.*){1,6}?\n<\S+> = .*\n(.*))?", text
-    )
-    if aborted:
-        problem = f"PyPTO could not interpret the graph after tiling: {': '.join(filter(None, aborted.groups()))}"
-    elif "FAILED" in verdicts:
-        problem = "the graph after tiling gives other values than the source. Look at its tile and valid shapes."
-    elif not verdicts:
-        problem = "PyPTO gave no verdict on the graph after tiling. Does the kernel write any output?"
-    else:
-        return
-    raise KernelError(f"{diagnosis.place(call.code)}: {problem}")
-
-
-def _dumped(call: KernelCall, result: Compiled) -> Values:
-    values = []
-    for index, tensor in enumerate(call.tensors):
-        dumps = sorted(result.folder.glob(f"*/verify_*/tensor_graph/tensor_graph~{index}~[0-9]*.data"))
-        data = bytearray(dumps[-1].read_bytes()) if dumps else bytearray()
-        if not data or len(data) != tensor.nbytes:
-            raise KernelError(
-                f"{diagnosis.place(call.code)}: PyPTO's interpreter gave no values of shape {list(tensor.shape)} for "
-                f"`{call.code.co_varnames[index]}`. Check that what is written to it has its shape and dtype."
-            )
-        values.append(torch.frombuffer(data, dtype=torch.uint8).view(-1, tensor.element_size()))
-    return values
 
 
 def _elements(tensor: torch.Tensor) -> torch.Tensor:
