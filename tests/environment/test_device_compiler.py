@@ -17,7 +17,8 @@ def cann(host, monkeypatch):
 
 
 def test_the_installed_pypto_needs_the_headers_of_9_0(cann, host):
-    pytest.importorskip("pypto")
+    if not imports.location("pypto"):
+        pytest.skip("pypto is not installed")
     cann("9.0")
     assert str(host.folder) in device_compiler.require_matching_headers()
     for release, lacking in ("8.5", "SaturationMode and TSETFMATRIX"), ("9.1", "TSETFMATRIX"):

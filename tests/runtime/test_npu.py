@@ -191,6 +191,16 @@ def test_failed_compiles_are_explained_and_spoil_no_later_case(box, own_sample):
     assert box.left_behind() == [kept.parent] and not (box.folder / "output").exists()
 
 
+def test_a_program_of_the_users_own_is_told_where_the_source_is(box, own_sample):
+    compiling(box, own_sample)
+    box.write("bin/objcopy", "#!/bin/sh\necho 'objcopy: error: out of space' >&2; exit 1").chmod(0o755)
+    program = "import torch, torch_npu; from tilebook import ops; ops.softmax(torch.ones(4, 64, device='npu'))"
+    done = box.python("-c", program, PATH=f"{box.folder}/bin:{box.env['PATH']}")
+    assert "objcopy: error: out of space" in done.stderr
+    kept = re.search("KernelError: .*has said why on stderr.\nThe source is kept in (.*)", done.stderr)
+    assert kept and list(Path(kept[1]).glob("*/*.cpp")), done.text
+
+
 def test_a_box_on_which_nothing_compiles_stops_at_the_first_case(box, own_sample):
     file = compiling(box, own_sample, powers="pypto.abs(block)")
     box.write("cann/include/pto/common/pto_instr.hpp", "SaturationMode DivAlgorithm")

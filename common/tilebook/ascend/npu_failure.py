@@ -17,7 +17,8 @@ _HINTS = {
     r"507018": "This code often means a driver or CANN too old for PyPTO: it needs HDK 25.2.0 and CANN 8.5.0 or later.",
     r"function nested": "An earlier compile failed, which spoils PyPTO for the whole process. Mend that one first.",
 }
-_A_PROGRAM_FAILED = re.compile(r"failed with return code|DoCompileCmd|system\(cmd")
+# Where a kernel's loops are built, PyPTO's error has no words but the name of its C++ function.
+_A_PROGRAM_FAILED = re.compile(r"failed with return code|DoCompileCmd|func Compile(AndLoadSection|SourceCode)")
 
 
 def of_launch(error: Exception, files: CompilerFiles) -> KernelError | None:
@@ -26,8 +27,8 @@ def of_launch(error: Exception, files: CompilerFiles) -> KernelError | None:
     if kernel is None or isinstance(error, TilebookError | MemoryError) or "out of memory" in str(error):
         return None
     message = diagnosis.explain(kernel, diagnosis.Failure.of(error, kernel), _log())
-    if _A_PROGRAM_FAILED.search(message):
-        message += " The device compiler failed, and has said why on stderr."
+    if _A_PROGRAM_FAILED.search("".join(traceback.format_exception(error))):
+        message = message.removesuffix(" .") + " The device compiler failed, and has said why on stderr."
         if wrong := device_compiler.what_is_wrong():
             message += f" {wrong}"
         if kept := files.keep_last(os.getpid()):

@@ -109,12 +109,13 @@ class SampleProcess:
 
     def _explain(self, progress: Progress, pid: int, words: str) -> str | None:
         """Add to the last row what the process could not say itself. Returns the box's own fault, if it has one."""
-        row, compiler_failed = progress.rows[-1], _A_COMPILER_FAILED.search(words)
-        if words and (compiler_failed or progress.running) and not row["passed"]:
-            row["problem"] += f"\n{'The device compiler failed' if compiler_failed else 'Its last words'}:\n{words}"
-        if not compiler_failed or row["passed"]:
+        row = progress.rows[-1]
+        if not _A_COMPILER_FAILED.search(words):
+            row["problem"] += f" Its last words:\n{words}" if words and progress.running else ""
             return None
-        if (kept := self._files.keep_last(pid)) and str(kept) not in row["problem"].partition(words)[0]:
+        known = "" if progress.running else f"{row['problem']}\n"
+        row["problem"] = f"{known}The device compiler failed:\n{words}"
+        if (kept := self._files.keep_last(pid)) and str(kept) not in known:
             row["problem"] += f"\nThe source is kept in {kept}"
         return device_compiler.what_is_wrong()
 

@@ -39,7 +39,7 @@ def run(
             result.device, result.rows = device, [row | {"device": device} for row in result.rows]
             if len(devices) > 1 and not result.started:
                 unusable[device] = result
-        if at_once == 1:
+        if at_once == 1 and not stop.is_set():
             _show(result, console)
         return result
 
@@ -78,8 +78,9 @@ def _shared_environment(at_once: int, console: Console) -> dict[str, str]:
 
 
 def _show(result: SampleResult, console: Console) -> None:
-    for stream, said in (console.file, result.stdout), (sys.stderr, result.stderr):
-        stream.write(said.decode(stream.encoding or "utf-8", "replace"))  # type: ignore[attr-defined]
+    streams = [(console.file, result.stdout), (sys.stderr, result.stderr)]
+    for stream, said in streams if result.ending else streams[::-1]:  # the verdict, or what took its place, is last
+        stream.write(said.decode(sys.stderr.encoding, "replace"))
         stream.flush()
     if result.ending and len(result.rows) > 1:  # it never came to its table
         table.show_problems(console, result.rows)
