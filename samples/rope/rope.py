@@ -70,13 +70,13 @@ def rope_kernel(
 ):
     pypto.set_vec_tile_shapes(tiling.tokens, round_up(tiling.tile_heads * form.dim, 16))
     tensors, positions = [(q, q_out), (k, k_out)][:count], cos.shape[0]
+    sequences, blocks = q.shape[0] // positions, positions // tiling.tokens  # whole blocks in each sequence
 
-    for sequence in pypto.loop(q.shape[0] // positions, idx_name="sequence"):  # each reads the tables from the top
-        for position in pypto.loop(0, positions, tiling.tokens, idx_name="position"):
-            if position + tiling.tokens <= positions:  # decided on the chip, so both branches are compiled
-                turn_block(tensors, cos, sin, sequence * positions + position, form, tiling, whole=True)
-            else:
-                turn_block(tensors, cos, sin, sequence * positions + position, form, tiling, whole=False)
+    for block in pypto.loop(sequences * blocks, name="whole", idx_name="block", unroll_list=[tiling.unroll]):
+        token = block // blocks * positions + block % blocks * tiling.tokens
+        turn_block(tensors, cos, sin, token, form, tiling, whole=True)
+    for tail in pypto.loop(sequences * pypto.min(positions % tiling.tokens, 1), name="tails", idx_name="tail"):
+        turn_block(tensors, cos, sin, tail * positions + blocks * tiling.tokens, form, tiling, whole=False)
 
 
 def rotate(tensors: list[tuple[torch.Tensor, torch.Tensor]], cos: torch.Tensor, sin: torch.Tensor, form: Form) -> None:

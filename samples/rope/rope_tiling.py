@@ -7,6 +7,7 @@ import torch
 from tilebook.tiles import Space, UnsupportedError, ceil_div, chip, tunable
 
 TASK_TOKENS = 20  # what a task and its instructions cost whatever their size, in tokens' worth of work
+BATCH = 128  # PyPTO hands out this many iterations, and waits for them all before the next
 TILE_COLUMNS = 256  # at least, so that a load takes 512 bytes or more from each token's row
 
 
@@ -21,6 +22,7 @@ class Form:
 class RopeTiling:
     tokens: int  # in a block, which is one task
     tile_heads: int  # in a tile, which has all the block's tokens
+    unroll: int = 1  # blocks that count as one iteration, so that a batch has more of them
 
 
 @tunable(dynamic=2)
@@ -34,19 +36,22 @@ def choose_tiling(sequences: int, positions: int, dim: int, interleaved: bool, d
         return min((chip.UB_SAFE_BYTES // tokens - once) // for_each_head, 32)
 
     # A transposed block has a column for each token, and those come in eights.
-    sizes = (8, 16, 24, 32) if interleaved else (1, 2, 4, 8, 12, 16, 20, 24, 28, 32, 36, 40, 44)
+    sizes = (8, 16, 24, 32) if interleaved else (1, 2, 4, 8, 12, 16, 20, 24, 28, 32, 36, 44)
     tilings = [RopeTiling(tokens, most_heads(tokens)) for tokens in sizes if most_heads(tokens) > 0]
     if not tilings:
         raise UnsupportedError(f"rope: a head of {dim:,} columns does not fit a core's buffer. Use smaller heads.")
 
+    tilings += [dataclasses.replace(tiling, unroll=unroll) for unroll in (2, 3) for tiling in tilings[-2:]]
+
     def cost(tiling: RopeTiling) -> int:
-        waves = ceil_div(sequences * ceil_div(positions, tiling.tokens), chip.current().vector_cores)
-        return waves * (tiling.tokens + TASK_TOKENS)
+        cores, batch = chip.current().vector_cores, BATCH * tiling.unroll
+        batches, rest = divmod(sequences * ceil_div(positions, tiling.tokens), batch)
+        return (batches * ceil_div(batch, cores) + ceil_div(rest, cores)) * (tiling.tokens + TASK_TOKENS)
 
     return Space(
         rule=min([t for t in tilings if t.tile_heads * dim >= TILE_COLUMNS] or tilings, key=cost),
         others=sorted(tilings, key=cost),
-        vary={"tokens": sizes, "tile_heads": (1, 2, 3, 4, 6, 8, 16, 32)},
+        vary={"tokens": sizes, "tile_heads": (1, 2, 3, 4, 6, 8, 16, 32), "unroll": (1, 2, 3)},
         fits=lambda t: t.tile_heads <= most_heads(t.tokens) and not (interleaved and t.tokens % 8),
-        small=RopeTiling(8 if interleaved else 4, 2),
+        small=RopeTiling(8 if interleaved else 4, 2, 2),
     )
