@@ -98,3 +98,9 @@ def test_the_budget_ends_the_search_and_keeps_what_was_found():
     found = search_of(Space(Point(1, 1), [Point(2, 1)]), lambda point: point.a == 1 or time.sleep(600))
     found.run(4, 2, lambda point: None)
     assert found.ranking() == [Point(1, 1)]
+
+
+def test_a_count_of_trials_ends_the_search_too():
+    found = search_of(Space(Point(1, 1), vary={"a": SIZES}), lambda point: -point.a)
+    found.run(600, 1, lambda point: None, trials=3)
+    assert [point.a for point in found.ranking()] == [4, 2, 1]

@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--budget", metavar="SECONDS", type=options.positive, default=90.0, help="for each search (default: 90)"
     )
+    parser.add_argument("--trials", metavar="N", type=options.positive, default=math.inf, help="stop after N tilings")
     parser.add_argument("--jobs", type=options.positive, help="workers at once in sim (default: one for each core)")
 
 
@@ -37,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     console = report.console(args.json)
     console.print(f"{args.run_mode} mode: {description}")
     rows = []
-    for row in (row for ranker in rankers for row in tuner.tune(ranker, args.budget, jobs, console)):
+    for row in (row for ranker in rankers for row in tuner.tune(ranker, args.budget, args.trials, jobs, console)):
         rows.append(row)
         if row["interrupted"]:
             break

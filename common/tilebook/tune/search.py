@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -38,12 +39,14 @@ class Search:
     def ranking(self) -> list[Any]:
         return sorted(self.costs, key=self.costs.__getitem__)
 
-    def run(self, seconds: float, jobs: int, on_result: Callable[[Any], None]) -> None:
+    def run(self, seconds: float, jobs: int, on_result: Callable[[Any], None], trials: float = math.inf) -> None:
         deadline, memory = time.monotonic() + seconds, available_memory() * 3 // 4 // jobs
         running: dict[Any, Worker] = {}
         try:
             while time.monotonic() < deadline:
-                while len(running) < jobs and (tiling := self.next_tiling()) is not None:
+                while (
+                    len(running) < jobs and len(self._started) < trials and (tiling := self.next_tiling()) is not None
+                ):
                     running[tiling] = self._start(tiling, memory)
                 if not running:
                     break

@@ -19,7 +19,7 @@ from tilebook.tune.trial import ByMeasurement
 RANKERS: dict[str, type[Ranker]] = {"sim": ByEstimate, "npu": ByMeasurement}
 
 
-def tune(ranker: Ranker, seconds: float, jobs: int | None, console: Console) -> Iterator[Row]:
+def tune(ranker: Ranker, seconds: float, trials: float, jobs: int | None, console: Console) -> Iterator[Row]:
     """A row for each tiling that the operator's launch asks for."""
     operator, basis = ranker.chosen.operator, ranker.basis
     if not (requests := ranker.requests()):
@@ -34,7 +34,7 @@ def tune(ranker: Ranker, seconds: float, jobs: int | None, console: Console) -> 
         )
         interrupted = False
         try:
-            search.run(seconds, ranker.jobs(jobs), functools.partial(_show_result, console, search))
+            search.run(seconds, ranker.jobs(jobs), functools.partial(_show_result, console, search), trials)
         except KeyboardInterrupt:
             interrupted = True
             console.print("Interrupted. Checking and keeping the best so far; Ctrl-C again drops it.")
