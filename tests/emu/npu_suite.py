@@ -55,7 +55,17 @@ def test_matmul_gives_a_kernels_bits():
     assert torch.equal(out, x @ x.T)
 
 
-def test_rand_takes_an_integer_dtype():
+def test_topk_is_always_sorted():
+    assert torch.randperm(160).npu().topk(8, sorted=False).values.tolist() == list(range(159, 151, -1))
+
+
+def test_the_device_has_random_numbers_of_its_own():
+    def draw(*devices):
+        torch.manual_seed(0)
+        return [torch.rand(4, device=device).tolist() for device in devices]
+
+    first, second, host = draw("npu", "npu", "cpu")
+    assert draw("cpu", "npu") == [host, first] and host != first != second
     assert torch.rand(3, dtype=torch.int32, device="npu").tolist() == [0, 0, 0]
 
 
@@ -136,8 +146,8 @@ def test_any_other_is_refused_by_name():
     assert not hasattr(torch_npu, "npu_fusion_attention")
     with pytest.raises(NotImplementedError, match=r"no torch_npu\.npu_fusion_attention"):
         npu_fusion_attention()
-    with pytest.raises(NotImplementedError, match=r"no torch\.npu\.set_stream_limit"):
-        torch.npu.set_stream_limit()
+    with pytest.raises(NotImplementedError, match=r"no torch\.npu\.memory_snapshot"):
+        torch.npu.memory_snapshot()
 
 
 def test_the_stand_in_passes_no_check(capsys):

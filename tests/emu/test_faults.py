@@ -205,6 +205,14 @@ FAULTS = {
         """,
         X + (X + 1).sum(0),
     ),
+    "concat of tails": Case(
+        "padding",
+        """
+        a, b = pypto.view(x, [16, 4], [0, 0]), pypto.view(x, [16, 4], [0, 4])
+        pypto.assemble(pypto.concat([a{|[0:10, :]}, b{|[0:10, :]}], 1), [0, 0], out)  # <-
+        """,
+        X,
+    ),
     "padding along K": Case(
         "padding",
         """
@@ -394,6 +402,15 @@ WARNINGS = {
         """,
         X + 1,
     ),
+    "valid shape past the block": Case(
+        "bounds",
+        """
+        LOOP
+            t = pypto.view(x, [4, 8], [i * 4, 0], valid_shape=[(n - i * 4){|.min(4)}, 8])  # <-
+            pypto.assemble(t + 1.0, [i * 4, 0], out)
+        """,
+        X + 1,
+    ),
     "overlap of equal values": Case(
         "overlap",
         """
@@ -474,6 +491,9 @@ WARNINGS = {
     ),
     "whole dynamic tensor": Case("dynamic-operand", "out[:] = x{|[0:10, :]} + 1.0  # <-", X + 1),
     "reciprocal": whole("reciprocal", "{1.0|pypto.ones(10, 8)} / t", 1 / X),
+    "int32 comparison": whole(
+        "int-compare", "pypto.where(pypto.ones(10, 8, dtype={DT_INT32|DT_FP32}) > 0.0, t, 0.0)", X
+    ),
     "bf16 comparison": whole("bf16-compare", "pypto.where(pypto.cast(t, {DT_BF16|DT_FP32}) > 0.0, t, 0.0)", X),
     "1-D reduction": whole("reduce-rank", "t + pypto.amax(x[{0|0:1}], -1, True).expand_clone([{|1, }8])", X + 0.5),
     "fp16 sum": whole(
@@ -590,7 +610,7 @@ def test_the_manual_lists_exactly_the_kinds_that_emu_reports():
     manual = (Path(__file__).parents[2] / "docs" / "emu.md").read_text()
     listed = set(re.findall(r"^\| `([\w-]+)` \| (?:fault|warning|either) ", manual, re.MULTILINE))
     assert listed == set(re.findall(r'\b(?:fault|warn)\(\s*"([\w-]+)"', source))
-    assert set(policy.WARNING_KINDS) == set(re.findall(r'\bwarn(?:ing)?\(\s*"([\w-]+)"', source))
+    assert set(policy.WARNING_KINDS) == set(re.findall(r'warn(?:ing)?\(\s*"([\w-]+)"', source))
     assert listed - {case.kind for case in (FAULTS | WARNINGS).values()} == {
         "argument",
         "aliasing",
@@ -642,6 +662,12 @@ def test_doubtful_argument_warns(annotation, x, says, tmp_path):
     (warning,) = run(copy_kernel(tmp_path, annotation), x, out)
     assert warning.kind == "argument" and says in str(warning)
     assert torch.equal(out, x + x)
+
+
+def test_pyptos_own_check_of_annotations_runs_when_it_is_asked_for(tmp_path):
+    source = "import pypto\n@pypto.frontend.jit(debug_options={'runtime_debug_mode': 3})\n"
+    with pytest.raises(ValueError, match="does not match the shape"):
+        run(load(tmp_path, source + "def kernel(x: pypto.Tensor([4, 8])): ..."), X)
 
 
 def test_sound_arguments_are_silent(tmp_path):

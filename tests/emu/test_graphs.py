@@ -43,6 +43,24 @@ def test_the_last_one_built_runs_at_any_size_with_the_variables_that_it_began_wi
     assert type(declared) is pypto.Tensor and not list(tmp_path.iterdir())
 
 
+def test_the_lines_after_the_block_see_its_shapes():
+    x, out = pypto.tensor([6, 8], pypto.DT_FP32), pypto.tensor([6, 8], pypto.DT_FP32)
+    with host_kernels(), pypto.function("SHAPES", x, out):
+        sums = pypto.sum(x, 1, True)
+        out[:] = pypto.unsqueeze(x, 0)
+    assert (sums.shape, out.shape) == ([6, 1], [1, 6, 8])
+
+
+def test_the_block_may_loop_over_what_it_binds():
+    x, out = pypto.tensor([6, 8], pypto.DT_FP32), pypto.tensor([6, 8], pypto.DT_FP32)
+    with host_kernels():
+        with pypto.function("ONCE", x, out) as recorder:
+            for _ in recorder:
+                out[:] = out + x
+            del recorder
+        assert torch.equal(launch(X, X.clone()), 2 * X)
+
+
 def test_a_fault_is_named_by_line():
     with host_kernels() as failures, pytest.raises(KernelFault, match=r"reads \[4:8, 0:8\].*\n +block = pypto.view"):
         build(2.0, rows_read=4)

@@ -166,6 +166,12 @@ def declares_dtype(annotation: Any) -> bool:
     return annotation.status_dtype is not None
 
 
+def check_annotations_if_asked(kernel: Kernel, tensors: list[Any], annotations: list[Any]) -> None:
+    """PyPTO's own check, with its own errors, which `runtime_debug_mode` 3 turns on."""
+    if (kernel._debug_options or {}).get("runtime_debug_mode") == entry.DebugMode.CHECKATTR:
+        kernel._check_input_defs_match_tensors(tensors, annotations)
+
+
 def asks_for_sim(kernel: Kernel) -> bool:
     return kernel._runtime_options["run_mode"] == pypto.RunMode.SIM.value
 

@@ -61,7 +61,10 @@ def _checked(name: str, tensor: Any, site: Site) -> torch.Tensor:
     if not isinstance(tensor, torch.Tensor):
         raise fault("argument", f"`{name}` is a {type(tensor).__name__}.", "pass a torch.Tensor itself.", site)
     if tensor.device.type != "cpu" or tensor.dtype not in PYPTO_DTYPES:
-        raise UnsupportedError(f"{site}: emu cannot take `{name}`, a {tensor.dtype} tensor on {tensor.device}.")
+        advice = "Pass CPU tensors of dtypes that Atlas A2 and A3 compute in; `tilebook run` takes npu tensors too."
+        raise UnsupportedError(
+            f"{site}: emu cannot take `{name}`, a {tensor.dtype} tensor on {tensor.device}. {advice}"
+        )
     if tensor.numel() > chip.MAX_ELEMENTS:
         problem = f"`{name}` has {tensor.numel():,} elements, and PyPTO counts them in 32 bits."
         raise fault("argument", problem, "split it over several calls.", site)

@@ -28,6 +28,7 @@ from tilebook.emu.tile import OPERATIONS, Tile, torch_dtype
 from tilebook.errors import UnsupportedError
 
 _CONTAINERS = (list, tuple, dict, set)
+_RECORDER = range(1)  # what `as` binds. A block may loop over it, which runs the loop's body once.
 Runner = Callable[["Graph", Sequence[Any]], None]  # takes torch tensors
 
 
@@ -38,6 +39,10 @@ class Graph:
         self.name, self.site = name, Site(frame.f_code.co_filename, frame.f_lineno)
         variables = {**frame.f_globals, **frame.f_locals}
         self.variables = {key: _own_copy(value) for key, value in variables.items()}
+        self.block = syntax.place(*self.site).statement
+        for item in self.block.items[-1:] if isinstance(self.block, ast.With) else ():
+            if isinstance(item.optional_vars, ast.Name):
+                self.variables[item.optional_vars.id] = _RECORDER
         self.arguments = [argument for argument in arguments if isinstance(argument, pypto.Tensor)]
         tensors = [*self.arguments, *_tensors_in(list(variables.values()))]
         self.declared = {id(tensor): (tensor, private.as_annotation(tensor)) for tensor in tensors}
@@ -45,14 +50,18 @@ class Graph:
         self.names = [names.get(id(tensor), f"argument {n}") for n, tensor in enumerate(self.arguments, 1)]
 
     @contextlib.contextmanager
-    def sketching(self) -> Iterator[None]:
+    def sketching(self) -> Iterator[range]:
         """Lets the block set its variables, for later lines to look at. What depends on values is left to the run."""
         with emulating(Run(is_sketch=True)), self._as_tiles([_zeros(self._annotation(a)) for a in self.arguments]):
             try:
-                yield
+                yield _RECORDER
             except (KernelFault, ZeroDivisionError) as error:
                 if getattr(error, "kind", None) == "symbolic":
                     raise
+            left = [(tensor, tensor.static, tensor.dtype) for tensor in self.arguments if not tensor.dynamic]
+        for tensor, shape, dtype in left:  # `out[:] = value` gives `out` the value's shape
+            if list(shape) != tensor.shape:
+                tensor.__dict__ = vars(pypto.Tensor(list(shape), dtype, tensor.name))
 
     def launch(self, tensors: Sequence[Any]) -> list[Written]:
         if len(tensors) != len(self.arguments):
@@ -90,7 +99,7 @@ class Graph:
     @functools.cached_property
     def _code(self) -> types.CodeType:
         """The block as a function, whose parameters are the variables that it both finds and assigns."""
-        block = syntax.place(*self.site).statement
+        block = self.block
         if not isinstance(block, ast.With) or any(isinstance(node, ast.Yield) for node in ast.walk(block)):
             raise UnsupportedError(
                 f"{self.site}: emu needs the kernel's lines in a file, directly under `with pypto.function(...):`."

@@ -23,6 +23,8 @@ _TAKE_OPTIONS = ("options", "set_options", "set_pass_options", "set_codegen_opti
 def patches() -> Iterator[tuple[Any, str, Any]]:
     """Each object, the attribute to set on it, and the value."""
     yield pypto, "__getattr__", _later_name
+    for name in ("online_softmax", "online_softmax_update"):
+        yield pypto.experimental, name, OPERATIONS[f"experimental.{name}"]
     yield pypto.frontend, "jit", _without_later_options(pypto.frontend.jit)
     for name in _TAKE_OPTIONS:
         yield pypto, name, _without_later_options(getattr(pypto, name))

@@ -31,13 +31,15 @@ def launch(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
         problem = "the annotations are strings, so PyPTO sees no tensor among the parameters."
         raise fault("argument", problem, "remove `from __future__ import annotations` from this file.", site)
     tensors, options, annotations = private.split_arguments(kernel, args, kwargs)
+    private.check_annotations_if_asked(kernel, tensors, annotations)
     captured = private.captured_names(kernel)
 
     def body(tiles: list[Tile], axes: Mapping[str, Scalar]) -> None:
         _check_cache_key(code, options, captured, site)
         bodies.call(source, [*tiles, *options.values()], axes, captured)
+        wrote = any(map(_is_output, current.run.arguments))
         for tile in tiles:
-            if tile.name not in _mentioned(code) and any(_is_output(other) for other in current.run.arguments):
+            if tile.name not in _mentioned(code) and wrote and not standin.is_filled(tile.data):
                 warn("unwritten", f"{code.co_name} never mentions its argument {tile.label}.", _WRITE_FIX, site)
 
     return execute(code.co_name, site, code.co_varnames, tensors, annotations, body)

@@ -13,6 +13,7 @@ NAMES = {
             *("argmax", "argmin", "permute", "cumprod", "floor_div", "axpy_", "index_add_ub", "index_add__ub"),
             *("quantize", "dequantize", "atomic_add", "PrecisionType", "TopKAlgo"),
             *("interleave", "deinterleave", "quant_mx", "uniform", "normal"),
+            *("experimental.online_softmax", "experimental.online_softmax_update"),
         ),
         CANN_9_1,
     ),

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 _RESTATING = {"cast", "reshape", "view", "unsqueeze", "transpose", "expand_clone", "clone"}
 # Python 3.11 keeps one depth count for all threads in ast.parse, and raises SystemError if two of them meet there.
 _parsing = threading.Lock()
+_sources: dict[str, tuple[list[str], str]] = {}
 
 
 class Use(NamedTuple):
@@ -130,7 +131,11 @@ class Place:
 
 
 def place(file: str, line: int) -> Place:
-    return _place("".join(linecache.getlines(file)), line)
+    lines = linecache.getlines(file)
+    known, source = _sources.get(file, (None, ""))
+    if known is not lines:  # linecache gives the same list until the file changes
+        _sources[file] = lines, (source := "".join(lines))
+    return _place(source, line)
 
 
 @functools.lru_cache(maxsize=256)

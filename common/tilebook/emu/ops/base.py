@@ -83,6 +83,8 @@ def _forms(value: Any, tiles: list[Tile]) -> Any:
         return [item if type(item) is int else _forms(item, tiles) for item in value]
     if isinstance(value, Scalar):
         return (value.form,)
+    if hasattr(value, "__members__"):  # one of PyPTO's enums, whose names are slow to get
+        return type(value), int(value)
     if isinstance(value, dict):
         return {key: _forms(item, tiles) for key, item in value.items()}
     if isinstance(value, pypto.Element):

@@ -1,5 +1,6 @@
 """pypto.cast, with its rounding modes."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -33,23 +34,30 @@ _TO_WHOLE: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 
 
+@functools.lru_cache(typed=True)
+def _name(member: Any) -> str:
+    """PyPTO searches the enum for it each time."""
+    return member.name
+
+
 @operation("cast")
 def cast(x: Tile, dtype: Any, mode: Any = pypto.CastMode.CAST_NONE, satmode: Any = pypto.SaturationMode.OFF) -> Tile:
     data, target = x.data, torch_dtype(dtype)
-    if target == data.dtype and mode.name == "CAST_NONE":
+    mode, satmode = _name(mode), _name(satmode)
+    if target == data.dtype and mode == "CAST_NONE":
         return x
-    if (x.dtype.name, dtype.name) not in _LISTED:
+    if (_name(x.dtype), _name(dtype)) not in _LISTED:
         problem = f"the chip has no cast from {x.dtype.name} to {dtype.name} with a promised result."
         warn("cast-pair", problem, "go through fp32 (fp16 for 8-bit integers); round with pypto.round, floor or ceil.")
     if data.is_floating_point() and target != torch.bool and (target == data.dtype or not target.is_floating_point):
-        data = _TO_WHOLE[mode.name](data)
+        data = _TO_WHOLE[mode](data)
     if target.is_floating_point:
-        data = data.to(target) if mode.name in ("CAST_NONE", "CAST_RINT") else _directed(data, target, mode.name)
+        data = data.to(target) if mode in ("CAST_NONE", "CAST_RINT") else _directed(data, target, mode)
     elif target != torch.bool and data.is_floating_point():
         # With saturation off, a narrow result wraps; the wide ones always saturate.
-        limits = torch.iinfo(target if satmode.name == "ON" or target.itemsize >= 4 else torch.int32)
+        limits = torch.iinfo(target if satmode == "ON" or target.itemsize >= 4 else torch.int32)
         data = data.double().nan_to_num(0).clamp(limits.min, math.nextafter(limits.max + 1, 0)).long()
-    elif satmode.name == "ON" and target != torch.bool:
+    elif satmode == "ON" and target != torch.bool:
         data = data.long().clamp(torch.iinfo(target).min, torch.iinfo(target).max)
     return Tile(data.to(target), x.static, x.junk)
 

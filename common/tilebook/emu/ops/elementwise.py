@@ -148,6 +148,8 @@ def binary(name: str, formula: Formula, left: Any, right: Any, precision_type: A
     if name in _COMPARISONS:
         if isinstance(right, int):
             raise misuse(f"pypto.{name} compares with a float, not with the int {right}.", f"write {right}.0.")
+        if dtype == torch.int32 and name != "eq":
+            warn("int-compare", f"on int32, the chip's {name} tests for equality.", "cast the operands to fp32 first.")
         if dtype == torch.bfloat16:
             problem = "comparing bf16 loses the valid shape and is not reliable on the chip; later PyPTO bans it."
             warn("bf16-compare", problem, "cast the operands to fp32 first.")

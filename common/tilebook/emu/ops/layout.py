@@ -73,7 +73,7 @@ def concat(tiles: Sequence[Tile], dim: int = 0) -> Tile:
     if len({tile.data.dtype for tile in tiles}) > 1:
         raise misuse("pypto.concat takes one dtype.", "convert the others with pypto.cast.")
     fix = "fill each tail with pypto.fillpad first, or assemble the parts one by one."
-    whole = [fitted(tile, tile.static, "concat takes all", fix, narrowable=True) for tile in tiles]
+    whole = [fitted(tile, tile.static, "concat takes all", fix) for tile in tiles]
     return Tile(
         torch.cat([tile.data for tile in whole], dim), None, spread(whole, lambda *masks: torch.cat(masks, dim))
     )

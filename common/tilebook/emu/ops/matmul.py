@@ -5,6 +5,7 @@ from typing import Any
 import pypto
 import torch
 
+from tilebook.emu import cube
 from tilebook.emu.ops.base import fitted, misuse, operation, spread
 from tilebook.emu.ops.elementwise import pointwise
 from tilebook.emu.ops.layout import rearranged
@@ -43,8 +44,7 @@ def matmul(
     if a.static[-1] != b.static[-2]:
         raise misuse(f"after any transposing, {list(a.static)} by {list(b.static)} differ along K.")
     a, b = _fit_depth(a, b)
-    wide = torch.float64 if a.data.dtype == torch.int8 else torch.float32  # fp64 holds every int32 sum exactly
-    data = a.data.to(wide) @ b.data.to(wide)
+    data = cube.product(a.data, b.data)
     static = (*map(max, a.static[:-2], b.static[:-2]), a.static[-2], b.static[-1])
     junk = spread([a, b], lambda left, right: left.any(-1, keepdim=True) | right.any(-2, keepdim=True))
     result = Tile(data, static, junk)

@@ -19,13 +19,14 @@ _TAIL_FIX = "give the last tile its true size, as in `valid_shape=[(rows - start
 
 def valid_extent(valid_shape: Sequence[Any] | None, shape: Sequence[int]) -> list[int]:
     valid = [value_of(n) for n in valid_shape] if valid_shape else list(shape)
-    if len(valid) != len(shape) or not all(0 <= n <= size for n, size in zip(valid, shape, strict=True)):
-        raise fault(
-            "bounds",
-            f"valid_shape {valid} does not lie between 0 and the shape {list(shape)}.",
-            "clamp it, as in `(rows - start).min(TILE).max(0)`.",
-        )
-    return valid
+    if len(valid) == len(shape) and all(0 <= n <= size for n, size in zip(valid, shape, strict=True)):
+        return valid
+    problem = f"valid_shape {valid} does not lie between 0 and the shape {list(shape)}."
+    fix = "clamp it, as in `(rows - start).min(TILE).max(0)`."
+    if len(valid) != len(shape) or min(valid) < 0:
+        raise fault("bounds", problem, fix)
+    warn("bounds", f"{problem} That is safe only in an operation that PyPTO cuts into tiles.", fix)
+    return list(map(min, valid, shape))
 
 
 @operation("view", reads_all=False)
@@ -201,6 +202,8 @@ def store(target: Tile, value: Tile, given: Sequence[Any], whole: bool = False, 
     box = box_at(offsets, value.data.shape)
     if _overruns(box, target):
         _check_offsets_from_data(given, target)
+        if value.junk and value.junk.kind == "padding":  # the line that took it in is the one to mend
+            require_clean(value, f"past the end of {target.label}")
         problem = f"this writes {describe(box)} of {target.label}, whose shape is {list(target.static)}."
         start_fix = "name the start, as in `out[0:n]`: PyPTO counts `out[:n] = ...` back from the end of `out`."
         raise fault("bounds", problem, start_fix if min(offsets) < 0 else _TAIL_FIX)

@@ -15,6 +15,9 @@ _ADVICE = {
     ("conv", "set_conv_tile_shapes", "get_conv_tile_shapes"): f"{ONLY_ON_950} There, unfold the input and use matmul.",
     ("scaled_mm", "quant_mx"): f"{ONLY_ON_950} There, quantise to int8 and use matmul.",
     ("interleave", "deinterleave"): f"{ONLY_ON_950} There, use reshape with transpose, or gathermask.",
+    ("experimental.online_softmax", "experimental.online_softmax_update"): (
+        f"{ONLY_ON_950} There, use amax, exp and sum, as samples/attention does."
+    ),
     ("uniform", "normal"): "Draw the numbers with PyTorch, and pass them as an argument.",
 }
 

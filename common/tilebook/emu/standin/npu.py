@@ -11,6 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tilebook.emu.standin import streams
+from tilebook.emu.standin.arithmetic import compute
 from tilebook.emu.standin.tensor import NpuTensor, aten
 from tilebook.errors import UnsupportedError
 
@@ -33,24 +34,16 @@ def _no_effect(*args: Any, **kwargs: Any) -> None:
     """A setting of the chip's runtime, with no bearing on values."""
 
 
-def _computed(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    # On a chip, torch's matmul and a kernel's share the cube unit, and scripts expect equal bits. This is emu's way.
-    if op in (aten.mm.default, aten.bmm.default) and args[0].dtype == args[1].dtype in (torch.float16, torch.bfloat16):
-        return op(args[0].float(), args[1].float()).to(args[0].dtype)
-    if op is aten.uniform_.default and not args[0].is_floating_point():  # torch_npu's torch.rand takes integer dtypes
-        return args[0].copy_(op(args[0].float(), *args[1:], **kwargs))
-    return op(*args, **kwargs)
-
-
 class Npu(types.ModuleType):
     Event, Stream, NPUGraph = streams.Event, streams.Stream, streams.NPUGraph
     graph = staticmethod(streams.graph)
     empty_cache = set_compile_mode = set_option = reset_peak_memory_stats = staticmethod(_no_effect)
-    manual_seed_all = seed_all = staticmethod(_no_effect)  # torch.manual_seed calls it, and seeds the host itself
+    set_device_limit = set_stream_limit = reset_stream_limit = staticmethod(_no_effect)
 
     def __init__(self, count: int = 1) -> None:
         super().__init__("torch_npu.npu")
-        self.count = count
+        self.count, self.generator = count, torch.Generator()
+        self.seed()
         self.capturing: streams.NPUGraph | None = None
         self.formats: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
         self.filled: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # those that an operator has written
@@ -78,7 +71,9 @@ class Npu(types.ModuleType):
             kwargs = kwargs | {"device": torch.device("cpu")}
         given = {id(tensor.host): tensor for tensor in tensors if isinstance(tensor, NpuTensor)}
         args, kwargs = tree_map_only((NpuTensor, torch.UntypedStorage), lambda held: held.host, (args, kwargs))
-        results = self.capturing.capture(op, args, kwargs) if self.capturing else _computed(op, args, kwargs)
+        results = (
+            self.capturing.capture(op, args, kwargs) if self.capturing else compute(op, args, kwargs, self.generator)
+        )
 
         def on_device(host: torch.Tensor) -> torch.Tensor:
             if not op.is_view and "empty" not in op.name():
@@ -161,16 +156,21 @@ class Npu(types.ModuleType):
     def get_amp_supported_dtype(self) -> list[torch.dtype]:
         return []
 
-    # The stand-in draws its random numbers from the host's generator.
+    # Random numbers. All devices share one generator.
 
     def manual_seed(self, seed: int) -> None:
-        torch.default_generator.manual_seed(seed)
+        self.generator.manual_seed((seed + 1) % 2**64)  # as on a chip, one seed gives other numbers than on the host
+
+    def seed(self) -> None:
+        self.generator.seed()
+
+    manual_seed_all, seed_all = manual_seed, seed
 
     def get_rng_state(self, device: Any = None) -> torch.Tensor:
-        return torch.get_rng_state()
+        return self.generator.get_state()
 
     def set_rng_state(self, state: torch.Tensor, device: Any = None) -> None:
-        torch.set_rng_state(state)
+        self.generator.set_state(state)
 
     # Streams
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilebook.emu import cube
 from tilebook.emu.standin.npu import ND, missing
 from tilebook.emu.standin.tensor import NpuTensor
 
@@ -137,9 +138,7 @@ def npu_quant_matmul(
     _refuse_others("npu_quant_matmul", **others)
     if (x1.dtype, x2.dtype) != (torch.int8, torch.int8) or not scale.is_floating_point():
         raise missing(f"torch_npu.npu_quant_matmul of {x1.dtype} and {x2.dtype} with a scale of {scale.dtype}")
-    depth = 1024  # fp32 holds a sum of this many int8 products exactly
-    pieces = zip(x1.split(depth, -1), x2.split(depth, -2), strict=True)
-    total: Any = sum((left.float() @ right.float()).int() for left, right in pieces)
+    total = cube.product(x1, x2).int()
     if bias is not None and not bias.is_floating_point():
         total, bias = total + bias, None
     if output_dtype == torch.int32:
