@@ -14,9 +14,6 @@ pypto = pytest.importorskip("pypto")
 
 from tilebook.ascend import compiler, devicecode, sim, verifier  # noqa: E402
 from tilebook.ascend.compiler import Compiled, KernelCall  # noqa: E402
-from tilebook.check.verify import verify  # noqa: E402
-from tilebook.contract import catalog  # noqa: E402
-from tilebook.contract.operator import Case  # noqa: E402
 from tilebook.emu.host import host_kernels, simulate  # noqa: E402
 from tilebook.errors import KernelError, SetupError, UnsupportedError  # noqa: E402
 
@@ -116,16 +113,18 @@ def test_a_graph_that_is_wrong_only_after_tiling_fails():
 
 
 def test_a_spilled_tile_of_unaligned_width_is_no_failure():
-    operator = catalog.shipped("rms_norm")
-    assert verify(operator, operator.arguments(Case("spills", (2, 40_001)), torch.bfloat16), "sim").problem is None
+    (note,) = simulated(six_live, -torch.rand(12, 1021), torch.zeros(12, 1021), 12)
+    assert "spills" in note
 
 
 @pytest.mark.parametrize(("verdicts", "message"), [((), "no verdict"), (("PASS", "FAILED", "PASS"), "other values")])
 def test_silence_or_one_failed_verdict_is_no_pass(tmp_path, verdicts, message):
     log = "".join(f"f_Pass_36_CodegenPreproc Verify for 1 data view list index 0 result {v}\n" for v in verdicts)
+    (folder := tmp_path / "output" / "verify_0").mkdir(parents=True)
+    (folder / "verify_exception.log").write_text(log)
+    call = KernelCall(kernel, (*tensors(), ""), {})
     with pytest.raises(KernelError, match=message):
-        call = KernelCall(kernel, (*tensors(), ""), {})
-        verifier.require_agreement(call, Compiled(tmp_path, log), devicecode.read(tmp_path))
+        verifier.require_agreement(call, Compiled(tmp_path, ""), devicecode.read(tmp_path))
 
 
 def test_a_shape_too_big_for_the_interpreter_is_refused_before_any_compile(monkeypatch):
