@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from tilebook.environment.torch_private import has_hooks
 from tilebook.errors import UnsupportedError
 from tilebook.pytorch.huggingface.known import DECODERS, require_kernel, require_known
-from tilebook.pytorch.registry import functions
+from tilebook.pytorch.registry import shipped
+
+rope = shipped("rope")
 
 
 def is_rotary(_name: str, module: nn.Module) -> bool:
@@ -29,9 +31,7 @@ def swap(embedding: nn.Module, model: nn.Module) -> nn.Module:
         is_foreign = type(part).__module__ != type(embedding).__module__ or "forward" in vars(part)
         if is_foreign and type(part).__name__.endswith("Attention"):
             raise UnsupportedError(f"a {type(part).__name__} with a forward of its own may read its tables")
-    if "rope" not in functions:
-        raise UnsupportedError("there is no rope sample")
-    require_kernel(functions["rope"], model)
+    require_kernel(rope, model)
     embedding.register_forward_hook(_OnePerPair(type(embedding).__module__))
     return embedding
 
@@ -40,9 +40,11 @@ class _OnePerPair:
     """A forward hook. transformers' tables hold each angle twice."""
 
     def __init__(self, file: str) -> None:
-        self.file, found = file, vars(sys.modules[file])
-        if not hasattr(found["apply_rotary_pos_emb"], "tilebook"):
-            found["apply_rotary_pos_emb"] = _wrapped(found["apply_rotary_pos_emb"])
+        self.file, holder, name = file, sys.modules[file], "apply_rotary_pos_emb"
+        if isinstance(function := getattr(holder, name), nn.Module):  # as it is when `kernels` is installed
+            holder, name = function, "forward"  # type: ignore[assignment]
+        if not hasattr(getattr(holder, name), "tilebook"):
+            setattr(holder, name, _wrapped(getattr(holder, name)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.file,)  # so that a pickled model wraps the function where it is loaded
@@ -58,7 +60,7 @@ def _wrapped(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(q, k, cos, sin, *args, **kwargs)
         if len(cos) == 1:  # the same positions for the whole batch
             cos, sin = cos[0], sin[0]
-        q, k = functions["rope"](q.transpose(1, 2), k.transpose(1, 2), cos, sin)
+        q, k = rope(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
         return q.transpose(1, 2), k.transpose(1, 2)
 
     vars(apply)["tilebook"] = True
