@@ -32,3 +32,10 @@ def test_a_measurement_has_both_peers_and_a_limit(gpu, bench):
     assert set(measured.peers_us) == {"eager", "compile"}
     assert measured.limit == "copy"
     assert measured.limit_us == pytest.approx(2 * 64 * 64 * 4 / measured.details["copy_gbps"] / 1e3)
+
+
+def test_both_passes_are_timed_together(gpu, bench):
+    others = {"other": lambda x: x * x.sigmoid()}
+    measured = bench.measure(gpu.operator("silu"), (gpu.randn(64, 64),), backward=True, others=others)
+    assert set(measured.peers_us) == {"eager", "compile", "other"}
+    assert measured.details["bytes"] == 5 * 64 * 64 * 4

@@ -2,19 +2,26 @@
 
 import contextlib
 import functools
+import random
 import statistics
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from tilebook.bench.measurement import Measurement
 from tilebook.contract.operator import Arguments, Operator, as_tuple
 from tilebook.cuda.toolchain import INTERPRETED
 from tilebook.environment.torch_private import compile_error
 from tilebook.errors import SetupError
+from tilebook.pytorch import registry
 from tilebook.runtime import call
+
+Function = Callable[..., Any]
+Run = Callable[[], object]
 
 ROUNDS, CALLS = 8, 15
 FLUSH_BYTES, FLUSH_US = 2**28, 50  # clearing this much empties the cache, and takes at least this long
@@ -27,21 +34,31 @@ def refuse_interpreter() -> None:
         raise SetupError("Triton's interpreter says nothing about speed. Unset TRITON_INTERPRET, and use a GPU.")
 
 
-def measure(operator: Operator, arguments: Arguments) -> Measurement:
+def measure(
+    operator: Operator, arguments: Arguments, backward: bool = False, others: Mapping[str, Function] | None = None
+) -> Measurement:
+    """With `backward`, a forward and a backward pass together. `others` are further peers, called as `eager` is."""
     refuse_interpreter()
-    named = operator.named(arguments)
     outputs = as_tuple(call.call(operator, arguments))
-    device, dtype = outputs[0].device, outputs[0].dtype
-    traffic, written = operator.bytes_moved(arguments, outputs), operator.bytes_moved((), outputs)
-    del outputs
+    device, dtype = (place := operator.place(outputs, arguments)).device, place.dtype
+    traffic, written = operator.bytes_moved(arguments, outputs), sum(output.nbytes for output in outputs)
+    flops = operator.flops(**operator.named(arguments))
+    upstream = [torch.randn_like(output) for output in outputs if output.is_floating_point()] if backward else None
+    if backward:  # it reads the inputs again and the outputs' gradients, and writes the inputs' gradients
+        traffic, flops = 3 * traffic - written, 3 * flops
+    del outputs, place
     torch.cuda.empty_cache()  # what the check left behind: each case then starts from fresh memory
 
     with torch.cuda.device(device):
-        runs = {"ours": lambda: call.call(operator, arguments), **_peers(lambda: operator.eager(**named))}
+        runs = _contenders(operator, arguments, upstream, others or {})
         times = median_times(runs)
-        limits = time_at_limits(traffic, written, operator.flops(**named), dtype, device)
+        limits = time_at_limits(traffic, written, flops, dtype, device)
         details = {
-            "host_us": host_time(runs["ours"]),
+            "bytes": traffic,
+            "flops": flops,
+            "gbps": traffic / times["ours"] / 1e3,
+            "tflops": flops / times["ours"] / 1e6,
+            "host_us": host_time(runs["ours"], calls=10),
             "copy_gbps": copy_rate(device) / 1e3,
             "fill_gbps": fill_rate(device) / 1e3,
             # A short kernel also pays for its launch and ramp, which the rate of a long copy leaves out.
@@ -51,30 +68,56 @@ def measure(operator: Operator, arguments: Arguments) -> Measurement:
     return Measurement(times.pop("ours"), times, limit, limits[limit], details)
 
 
-def _peers(eager: Callable[[], object]) -> dict[str, Callable[[], object]]:
+def _contenders(
+    operator: Operator, arguments: Arguments, upstream: list[Tensor] | None, others: Mapping[str, Function]
+) -> dict[str, Run]:
     torch.compiler.reset()  # or it would stop compiling after a few shapes
-    peers = {}
+    named = operator.named(arguments)
+    if upstream is None:
+        runs: dict[str, Run] = {"ours": lambda: call.call(operator, arguments)}
+    else:
+        runs = {"ours": _both_ways(registry.function(operator), named, upstream)}
+    eager = operator.eager
+    peers = {"eager": eager, "compile": torch.compile(lambda **named: eager(**named), dynamic=False), **others}
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # its advice to turn TF32 on, for one
-        for name, run in ("eager", eager), ("compile", torch.compile(eager, dynamic=False)):
+        warnings.simplefilter("ignore")  # advice to turn TF32 on, for one
+        for name, peer in peers.items():
+            run = functools.partial(peer, **named) if upstream is None else _both_ways(peer, named, upstream)
             # A peer that has no kernel for the case, or cannot compile it, is left out of the row.
             with contextlib.suppress(NotImplementedError, compile_error()):
                 run()
-                peers[name] = run
-    return peers
+                runs[name] = run
+    return runs
 
 
-def median_times(runs: dict[str, Callable[[], object]]) -> dict[str, float]:
+def _both_ways(function: Function, named: dict[str, Any], upstream: list[Tensor]) -> Run:
+    """On copies of its own, since a peer may write its gradients over what it is given."""
+    leaves = {
+        name: value.detach().clone().requires_grad_()
+        for name, value in named.items()
+        if isinstance(value, Tensor) and value.is_floating_point()
+    }
+    named, upstream = named | leaves, [grad.clone() for grad in upstream]
+
+    def run() -> object:
+        outputs = [output for output in as_tuple(function(**named)) if output.is_floating_point()]
+        return torch.autograd.grad(outputs, list(leaves.values()), upstream, allow_unused=True)
+
+    return run
+
+
+def median_times(runs: dict[str, Run]) -> dict[str, float]:
     """µs on the GPU from a cold cache: the method of triton.testing.do_bench, with two changes for a fair race.
 
-    The runs take turns, since a GPU at its power limit slows as it warms up. And the cache is flushed often enough
-    for the host to stay ahead, or a call with a costly host side would be charged for the GPU's waiting.
+    The runs take turns in a shuffled order, since a GPU at its power limit is slowed by what ran before. And the cache
+    is flushed often enough for the host to stay ahead, or a call would be charged for the GPU's waiting.
     """
     cache = torch.empty(FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
     flushes = 1 + int(2 * max(host_time(run, calls=3) for run in runs.values()) / FLUSH_US)
     events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in runs}
+    order = random.Random(0)
     for _ in range(ROUNDS):
-        for name, run in runs.items():
+        for name, run in order.sample(list(runs.items()), len(runs)):
             for _ in range(CALLS):
                 start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
                 for _ in range(flushes):
@@ -87,7 +130,7 @@ def median_times(runs: dict[str, Callable[[], object]]) -> dict[str, float]:
     return {name: 1e3 * statistics.median(a.elapsed_time(b) for a, b in pairs) for name, pairs in events.items()}
 
 
-def host_time(run: Callable[[], object], calls: int = 50) -> float:
+def host_time(run: Run, calls: int = 50) -> float:
     """µs that a call keeps the host busy. The batches are too short to fill the launch queue and wait for the GPU."""
     batches = []
     for _ in range(5):

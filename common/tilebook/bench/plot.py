@@ -8,7 +8,7 @@ from matplotlib.ticker import PercentFormatter
 from tilebook.contract.dtypes import shape_name
 from tilebook.report import Row
 
-COLOURS = ("#2a78d6", "#9a9a9a", "#e8862a", "#2e9e5b")  # ours first
+COLOURS = ("#2a78d6", "#9a9a9a", "#e8862a", "#2e9e5b", "#9467bd")  # ours first
 
 
 def save(rows: Sequence[Row], path: str, title: str) -> None:
