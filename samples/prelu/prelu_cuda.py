@@ -4,17 +4,41 @@ import torch
 from torch import Tensor
 
 import tilebook
-from tilebook.cuda.blocks import load_block, store_block
-from tilebook.cuda.launch import Launch, cdiv, gpu, index_type, laid_out_like, planned
+from tilebook.cuda.arithmetic import read
+from tilebook.cuda.flat import block, leftover, over, takes_leftover
+from tilebook.cuda.launch import Launch, gpu, index_type, laid_out_like, next_power_of_2, planned
 from tilebook.cuda.toolchain import tl, triton
 from tilebook.errors import UnsupportedError
 
-# Two 16-byte loads for each thread.
-BLOCK_BYTES = 4096
-WARPS = 4
-
 # Past its largest value, e4m3fn saturates in newer versions of PyTorch and turns into NaN in older ones.
 E4M3_SATURATES = tl.constexpr(torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float().item() == 448)
+
+
+@triton.jit
+def step(
+    out: tl.tensor, x: tl.tensor, weight: tl.tensor, run: tl.tensor, CHANNELS: tl.constexpr, GROUP: tl.constexpr,
+    at: tl.tensor, mask: tl.tensor,
+) -> None:  # fmt: skip
+    """`run` elements in a row share a channel: a whole plane in NCHW, a single element in channels_last."""
+    value = read(x + at, mask)
+    # Divisions are slow, so a GROUP of neighbours shares one. It is no longer than a plane, and so meets at most two.
+    plane = at // GROUP * GROUP // run
+    if GROUP > 1:
+        plane += (at - plane * run >= run).to(at.dtype)
+    slope = tl.load(weight + plane.to(tl.uint32 if at.dtype == tl.int32 else tl.uint64) % CHANNELS).to(tl.float32)
+    # EDIT: the formula. A select, where max(x, 0) + w * min(x, 0) would lose NaN and the sign of a zero.
+    tl.store(out + at, rounded(tl.where(value > 0, value, slope * value), out.dtype.element_ty), mask)
+
+
+@triton.jit
+def prelu_kernel(
+    out: tl.tensor, x: tl.tensor, weight: tl.tensor, size: tl.tensor, run: tl.tensor,
+    CHANNELS: tl.constexpr, GROUP: tl.constexpr, INDEX: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    if takes_leftover(size, BLOCK):
+        step(out, x, weight, run, CHANNELS, 1, *leftover(size))
+    else:
+        step(out, x, weight, run, CHANNELS, GROUP, *block(size, BLOCK, INDEX))
 
 
 @triton.jit
@@ -28,41 +52,24 @@ def rounded(y: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return result
 
 
-@triton.jit
-def prelu_kernel(
-    out: tl.tensor, x: tl.tensor, weight: tl.tensor, size: tl.tensor, channels: tl.tensor, run: tl.tensor,
-    weight_stride: tl.tensor, INDEX: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """`run` elements in a row share a channel: a whole plane in NCHW, a single element in channels_last."""
-    first = tl.program_id(0).to(INDEX) * BLOCK
-    index = first + tl.arange(0, BLOCK)
-    mask, whole = index < size, size - first >= BLOCK
-    value = load_block(x + index, mask, whole)
-    # Triton compiles apart for integers that are 1 or a multiple of 16. So with planes of 56x56 it divides once for
-    # each 16 bytes, and in channels_last it loads the weights 16 bytes at a time. The remainder needs no mask.
-    channel = index // run % channels
-    slope = tl.load(weight + channel.to(tl.int64) * weight_stride).to(tl.float32)
-    # EDIT: the formula. A select, where max(x, 0) + w * min(x, 0) would lose NaN and the sign of a zero.
-    y = tl.where(value > 0, value, slope * value)
-    store_block(out + index, rounded(y, out.dtype.element_ty), mask, whole)
+def run_of(x: Tensor, channels: int) -> int:
+    """How many neighbours in the memory of `x`, which has no gaps, share a channel."""
+    return x.stride()[1 if x.dim() > 1 else 0] if channels > 1 else 1
 
 
 @planned
-def plan(size: int, channels: int, run: int, weight_stride: int, dtype: torch.dtype, device: torch.device) -> Launch:
+def plan(size: int, channels: int, run: int, dtype: torch.dtype, device: torch.device) -> Launch:
     if dtype == torch.float8_e4m3fn and gpu(device).capability < (8, 9):
         raise UnsupportedError("prelu in e4m3fn needs a GPU of compute capability 8.9 or later. Use e5m2 or fp16.")
-    block = BLOCK_BYTES // dtype.itemsize
-    return Launch(
-        prelu_kernel, cdiv(size, block), size=size, channels=channels, run=run, weight_stride=weight_stride,
-        INDEX=index_type(size), BLOCK=block, num_warps=WARPS,
-    )  # fmt: skip
+    # Triton compiles apart for integers that are 1 or a multiple of 16, and shares their divisions by itself.
+    group = min(16 // dtype.itemsize, next_power_of_2(run + 1) // 2) if run % 16 else 1
+    return over(prelu_kernel, size, dtype.itemsize, run=run, CHANNELS=channels, GROUP=group, INDEX=index_type(size))
 
 
 def launch(out: Tensor, x: Tensor, weight: Tensor) -> None:
     x = laid_out_like(out, x)  # a copy only if x has gaps: otherwise the output took its layout
-    channels, strides = weight.numel(), out.stride()
-    run, weight_stride = (strides[1 if len(strides) > 1 else 0], weight.stride()[0]) if channels > 1 else (1, 1)
-    plan(out.numel(), channels, run, weight_stride, out.dtype, out.device)(out, x, weight)
+    channels = weight.numel()
+    plan(out.numel(), channels, run_of(out, channels), out.dtype, out.device)(out, x, weight.contiguous())
 
 
 if __name__ == "__main__":

@@ -4,14 +4,18 @@ test_compiles.py runs this in a process of its own, since the other tests put Tr
 """
 
 import json
+import math
 import re
 import sys
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import CudaLauncher
 
 from tilebook.contract import catalog
+from tilebook.contract.backward import gradients_of
 from tilebook.cuda import launch
 from tilebook.runtime import call
 
@@ -30,40 +34,65 @@ class Driver:
         return GPUTarget("cuda", CAPABILITY, 32)
 
 
+class Launcher:
+    """Triton's own, but for the call into the driver: that only notes what it was given."""
+
+    __call__ = CudaLauncher.__call__
+    num_ctas = 1
+
+    def __init__(self, compiled):
+        self.compiled = compiled
+
+    def __getattr__(self, name):
+        return getattr(self.compiled.metadata, name)
+
+    def launch(self, *arguments):
+        grid_to_metadata, values = arguments[:10], arguments[13:]
+        launches.append((self.compiled, grid_to_metadata, [v.data_ptr() if torch.is_tensor(v) else v for v in values]))
+
+
 def load(compiled):
-    """In place of loading the code on a GPU: its launcher only notes what it was given."""
-
-    def run(*arguments):
-        grid_to_metadata, values = arguments[:6], arguments[9:]
-        launches.append((compiled, grid_to_metadata, [v.data_ptr() if torch.is_tensor(v) else v for v in values]))
-
     compiled.module = compiled.function = id(compiled)
-    compiled._run = run
+    compiled._run = Launcher(compiled)
 
 
 def launch_twice(start, *arguments, once=launch.Launch.__call__):
     once(start, *arguments)
-    once(start, *arguments)
-    through_triton, remembered = launches[-2:]
-    compiled = remembered[0]
+    with mock.patch.object(start.kernel, "run", wraps=start.kernel.run) as through_triton:
+        once(start, *arguments)
+    first, second = launches[-2:]
+    compiled = second[0]
     found.setdefault(label, []).append(
         {
+            "name": compiled.name,
             "shared": compiled.metadata.shared,
             "instructions": re.findall(r"\b(?:ld\.global|st\.global|cp\.async)[\w.:]*", compiled.asm["ptx"]),
-            "repeats_alike": remembered == through_triton,
+            # The largest tile that moves between threads through shared memory.
+            "relaid": max(
+                map(elements, re.findall(r"convert_layout \S+ : tensor<([\dx]+)x", compiled.asm["ttgir"])), default=0
+            ),
+            "repeats_alike": first == second,
+            "remembered": not through_triton.called,
         }
     )
 
 
+def elements(shape):
+    return math.prod(map(int, shape.split("x")))
+
+
 triton.runtime.driver.set_active(Driver())
 triton.compiler.CompiledKernel._init_handles = load
-launch.current_gpu, launch._current_stream = Driver().get_current_device, Driver().get_current_stream
+launch.current_gpu, launch.current_gpu_stream = Driver().get_current_device, Driver().get_current_stream
 launch.Launch.__call__ = launch_twice
 launch.gpu = lambda device: launch.Gpu(132, divmod(CAPABILITY, 10), int(sys.argv[2]))
-torch.mm = torch.addmm = lambda *args, out: out
+torch.mm = torch.addmm = lambda *args, out, **scales: out
+torch.Tensor.addmm_ = lambda out, *args, **scales: out
 
 for label in sys.argv[3:]:
-    name, shape, dtype = label.split(":")
+    name, shape, dtype, *flags = label.split(":")
+    if "untried" in flags:
+        triton.__version__ = "99.0.0"
     (operator,) = catalog.select(name)
     with torch.device("meta"):
         options = {"bias": True, "norm": True} if name == "ffn" else {}
@@ -71,5 +100,11 @@ for label in sys.argv[3:]:
     # Never read or written, so these take no memory.
     named = {key: torch.empty_like(v, device="cpu") if torch.is_tensor(v) else v for key, v in named.items()}
     arguments = operator.bind(**named)
+    if "backward" in flags:
+        operator = gradients_of(operator)
+        outputs = call.allocate(operator.keeping or operator.forward, arguments)
+        if operator.keeping:
+            catalog.launcher(operator.keeping, cuda=True)(*outputs, *arguments)
+        arguments = (operator.needed(arguments), *outputs, *arguments)
     catalog.launcher(operator, cuda=True)(*call.allocate(operator, arguments), *arguments)
 print(json.dumps(found))

@@ -5,6 +5,8 @@ import torch
 
 from tilebook.check.verify import verify
 from tilebook.contract import catalog
+from tilebook.contract.backward import gradients_of
+from tilebook.contract.operator import as_tuple
 from tilebook.runtime import call
 
 ACTIVATIONS = ("silu", "gelu", "swiglu", "geglu")
@@ -19,8 +21,8 @@ class Kernels:
     def operator(self, name):
         return catalog.shipped("activation" if name in ACTIVATIONS else name, name)
 
-    def module(self, sample):
-        return catalog.import_file(catalog.kernel_file(catalog.shipped_folder() / sample, cuda=True))
+    def module(self, sample, file=None):
+        return catalog.import_file(catalog.shipped_folder() / sample / f"{file or sample}_cuda.py")
 
     def randn(self, *shape, dtype=torch.float32, scale=3.0):
         return (scale * torch.randn(shape, device=self.device)).to(dtype)
@@ -32,6 +34,22 @@ class Kernels:
     def check(self, name, *args, **kwargs):
         operator = self.operator(name)
         assert verify(operator, operator.bind(*args, **kwargs), "cuda").problem is None
+
+    def backward(self, name, *args, only=None, upstream=lambda grad: grad, **kwargs):
+        """The backward operator and its arguments. `only` names the gradients wanted; `upstream` changes grad_out."""
+        operator = self.operator(name)
+        arguments, backward = operator.bind(*args, **kwargs), gradients_of(operator)
+        outputs = as_tuple(call.call(backward.keeping or operator, arguments, "cuda"))
+        needed, grad_out, *rest = backward.after(arguments, outputs)
+        if only:
+            needed = sum(1 << backward.of.index(wanted) for wanted in only)
+        return backward, (needed, upstream(grad_out), *rest)
+
+    def gradients(self, *args, **kwargs):
+        return as_tuple(call.call(*self.backward(*args, **kwargs), "cuda"))
+
+    def check_gradients(self, *args, **kwargs):
+        assert verify(*self.backward(*args, **kwargs), "cuda").problem is None
 
 
 @pytest.fixture(scope="session")
@@ -63,3 +81,21 @@ def launches(cuda, monkeypatch):
 
     monkeypatch.setattr(Launch, "__call__", watched)
     return seen
+
+
+@pytest.fixture
+def small_gpu(cuda, monkeypatch):
+    """small_gpu(sample, file) gives that file three multiprocessors, so that small inputs take large ones' paths."""
+    plans = []
+
+    def shrink(sample, file):
+        module, entry = cuda.module(sample, file), cuda.module(sample)
+        small = module.gpu(cuda.device)._replace(multiprocessors=3)
+        monkeypatch.setattr(module, "gpu", lambda device: small)
+        plans.extend(value for one in (module, entry) for value in vars(one).values() if hasattr(value, "cache_clear"))
+        for plan in plans:
+            plan.cache_clear()
+
+    yield shrink
+    for plan in plans:
+        plan.cache_clear()

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import bfloat16, float16, float32
 
+from tilebook import ops
 from tilebook.runtime import call
 
 
@@ -97,6 +98,7 @@ def test_fp32_ffn_takes_tf32_when_pytorch_is_told_to(gpu):
         ("prelu", (3, 5, 13, 11), float16),
         ("linspace", (1001,), float32),
         ("linspace", (1001,), torch.int32),
+        ("rms_norm", (9, 781), bfloat16),
         ("softmax", (9, 781), bfloat16),
         ("softmax", (8, 131072), bfloat16),
         *(("ffn", (tokens, 256, 512), bfloat16) for tokens in (1, 16, 300)),
@@ -157,3 +159,39 @@ def test_a_gpu_that_is_not_the_current_one(gpu):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     gpu.check("softmax", torch.randn(9, 781, device=f"cuda:{1 - min(torch.cuda.current_device(), 1)}"))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "weight", "expected"),
+    [("silu", (2**31 + 5,), (), 0.5), ("softmax", (2**19 + 1, 4096), (), 0), ("prelu", (2, 3, 2**29 + 1), (3,), 2)],
+)
+def test_gradients_past_2_to_31(large_gpu, name, shape, weight, expected):
+    x = torch.zeros(shape, dtype=float16, device=large_gpu.device)
+    weights = [x.new_full(weight, 2)] if weight else []
+    grad_x, *_ = large_gpu.gradients(name, x, *weights, upstream=lambda grad: grad.fill_(1))
+    assert extremes(grad_x) == [expected] * 2
+
+
+def test_rms_norm_past_2_to_31(large_gpu):
+    x, weight = (torch.full(shape, 2.0, dtype=bfloat16, device=large_gpu.device) for shape in [(2**20, 2064), (2064,)])
+    assert extremes(prefilled(large_gpu, "rms_norm", x, weight)) == [2, 2]
+    grad_x, grad_weight = large_gpu.gradients("rms_norm", x, weight, upstream=lambda grad: grad.fill_(1))
+    assert (extremes(grad_x), extremes(grad_weight)) == (pytest.approx([0, 0], abs=1e-5), [2**20] * 2)
+
+
+def test_ffn_keeps_little_more_than_half_of_what_eager_keeps(gpu):
+    operator = gpu.operator("ffn")
+    with gpu.device:
+        named = operator.named(operator.bind(**operator.example((256, 256, 896), bfloat16)))
+    weights = {
+        value.requires_grad_().data_ptr() for name, value in named.items() if "weight" in name and value is not None
+    }
+    named["input"].requires_grad_()
+
+    def kept(function):
+        alive = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: alive.append(t) or t, lambda t: t):
+            function(**named)
+        return sum({t.data_ptr(): t.nbytes for t in alive if t.data_ptr() not in weights}.values())
+
+    assert kept(ops.ffn) == 256 * (256 + 2 * 896) * 2 <= 0.55 * kept(operator.eager)

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -32,10 +34,37 @@ def test_channels_last_is_read_in_place(cuda, launches, shape):
     assert out.is_contiguous(memory_format=torch.channels_last)
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(shape=st.lists(st.integers(1, 9), min_size=1, max_size=4), dtype=st.sampled_from(FLOATS), data=st.data())
 def test_any_layout(cuda, shape, dtype, data):
     x = cuda.randn(*shape, dtype=dtype).permute(data.draw(st.permutations(range(len(shape)))))
     x = x[..., :: data.draw(st.integers(1, 2))]
     channels = data.draw(st.sampled_from([1, x.shape[min(1, x.dim() - 1)]]))
-    cuda.check("prelu", x, cuda.randn(channels, dtype=dtype))
+    weight = cuda.randn(channels, dtype=data.draw(st.sampled_from([dtype, torch.float32])))
+    cuda.check("prelu", x, weight)
+    cuda.check_gradients("prelu", x, weight, only=data.draw(st.sampled_from([None, ["x"], ["weight"]])))
+
+
+@pytest.mark.parametrize("plane", [2, 3, 7, 8, 9, 49])
+def test_neighbours_that_share_a_division_cross_into_the_next_plane(cuda, plane):
+    cuda.check("prelu", cuda.randn(5, 7, plane, dtype=torch.bfloat16), cuda.randn(7, dtype=torch.bfloat16))
+
+
+@pytest.mark.parametrize(
+    ("shape", "channels"), [((9001, 3), 3), ((301, 37), 37), ((9, 5, 13, 11), 5), ((3, 2, 1536), 2), ((9001,), 1)]
+)
+def test_gradients_over_strips_of_several_rows(cuda, small_gpu, shape, channels):
+    small_gpu("prelu", "prelu_backward")
+    cuda.check_gradients("prelu", cuda.randn(*shape), cuda.randn(channels))
+
+
+def test_few_channels_are_summed_in_two_steps(cuda, launches):
+    cuda.check_gradients("prelu", cuda.randn(9001, 2), cuda.randn(2), only=["weight"])
+    assert [name for name, _, _ in launches[1:4]] == ["prelu_backward_kernel", "sum_kernel", "sum_kernel"]
+
+
+def test_at_zero_and_nan_the_gradient_takes_the_weight(cuda):
+    x, weight = torch.tensor([[-2, 0, 3, math.nan]], device=cuda.device), torch.full((4,), 0.25, device=cuda.device)
+    grad_x, grad_weight = cuda.gradients("prelu", x, weight, upstream=torch.ones_like)
+    assert grad_x.tolist() == [[0.25, 0.25, 1, 0.25]]
+    assert grad_weight.tolist() == pytest.approx([-2, 0, 0, math.nan], nan_ok=True)

@@ -28,7 +28,7 @@ from tilebook.check.verify import verify
 from tilebook.runtime import cuda as backend
 from tilebook.spec import Case
 
-for name in "silu", "gelu", "swiglu", "geglu", "softmax", "linspace", "prelu", "ffn":
+for name in "silu", "gelu", "swiglu", "geglu", "softmax", "linspace", "prelu", "rms_norm", "ffn":
     operator = getattr(ops, name).operator
     arguments = operator.arguments(Case("small", (8, 24, 9)), torch.bfloat16, backend.device())
     print(verify(operator, arguments, "cuda").problem or "PASS")
@@ -37,7 +37,7 @@ for name in "silu", "gelu", "swiglu", "geglu", "softmax", "linspace", "prelu", "
 
 def test_every_operator_passes_without_pypto(cuda, tmp_path):
     done = python_without(["pypto", "platformdirs"], tmp_path, "-c", CHECK_EVERY_OPERATOR)
-    assert done.stdout.split() == ["PASS"] * 8, done.stdout + done.stderr
+    assert done.stdout.split() == ["PASS"] * 9, done.stdout + done.stderr
 
 
 def test_a_sample_runs_as_a_script_without_pypto(cuda, tmp_path):

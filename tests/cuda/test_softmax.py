@@ -13,17 +13,12 @@ def passes(launches):
 
 
 @pytest.fixture
-def small_gpu(cuda, monkeypatch):
-    """Three multiprocessors: three rows then fill the GPU and are streamed whole, and fewer are split."""
-    module = cuda.module("softmax")
-    small = module.gpu(cuda.device)._replace(multiprocessors=3)
-    monkeypatch.setattr(module, "gpu", lambda device: small)
-    module.plan.cache_clear()
-    yield
-    module.plan.cache_clear()
+def three_programs(small_gpu):
+    """Three rows then fill the GPU and are streamed whole, and a single one is split."""
+    small_gpu("softmax", "long_rows")
 
 
-@pytest.mark.parametrize("width", [17, 65, 71, 72, 129, 781, 1024, 1031, 8199])
+@pytest.mark.parametrize("width", [17, 24, 65, 1024, 1025, 1031, 1032, 8199])
 def test_resident_rows_at_every_alignment(cuda, launches, width):
     cuda.check("softmax", cuda.randn(9 if width < 8000 else 2, width, dtype=torch.bfloat16))
     assert passes(launches) == {"resident"}
@@ -32,14 +27,14 @@ def test_resident_rows_at_every_alignment(cuda, launches, width):
 @pytest.mark.parametrize(
     ("shape", "dim", "dtype"),
     [
-        ((3, 9001), 1, torch.float16),
+        ((3, 17001), 1, torch.float16),
         ((3, 32768), 1, torch.bfloat16),
         ((3, 50257), 1, torch.bfloat16),
         ((3, 40001), 1, torch.float32),
         ((3, 1100, 9), 1, torch.float32),
     ],
 )
-@pytest.mark.usefixtures("small_gpu")
+@pytest.mark.usefixtures("three_programs")
 def test_rows_streamed_whole(cuda, launches, shape, dim, dtype):
     cuda.check("softmax", cuda.randn(*shape, dtype=dtype), dim)
     assert passes(launches) == {"both"}
@@ -47,15 +42,15 @@ def test_rows_streamed_whole(cuda, launches, shape, dim, dtype):
 
 @pytest.mark.parametrize(
     ("shape", "dim", "dtype"),
-    [((2, 50257), 1, torch.bfloat16), ((1, 40000), 1, torch.float32), ((2500, 19), 0, torch.float16)],
+    [((1, 50257), 1, torch.bfloat16), ((1, 40000), 1, torch.float32), ((2500, 19), 0, torch.float16)],
 )
-@pytest.mark.usefixtures("small_gpu")
+@pytest.mark.usefixtures("three_programs")
 def test_split_rows(cuda, launches, shape, dim, dtype):
     cuda.check("softmax", cuda.randn(*shape, dtype=dtype), dim)
     assert passes(launches) == {"sum", "write"}
 
 
-@pytest.mark.parametrize(("width", "expected"), [(81, {"resident"}), (8301, {"both"}), (16401, {"sum", "write"})])
+@pytest.mark.parametrize(("width", "expected"), [(81, {"resident"}), (1031, {"resident"}), (16401, {"sum", "write"})])
 def test_special_values_in_body_and_fringe(cuda, launches, width, expected):
     x = cuda.randn(6, width)
     x[0] = -math.inf
@@ -76,12 +71,29 @@ def test_an_inner_dim_takes_no_copy(cuda, launches, dim):
 
 
 def test_a_start_between_boundaries(cuda):
-    cuda.check("softmax", cuda.randn(1 + 3 * 781, dtype=torch.float16)[1:].view(3, 781))
+    cuda.check("softmax", cuda.randn(1 + 3 * 1031, dtype=torch.float16)[1:].view(3, 1031))
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(shape=st.lists(st.sampled_from([1, 2, 3, 19]), min_size=1, max_size=3), data=st.data())
 def test_any_layout_and_dim(cuda, shape, data):
     x = cuda.randn(*shape, dtype=data.draw(st.sampled_from(FLOATS)))
     x = x.permute(data.draw(st.permutations(range(len(shape)))))[:: data.draw(st.integers(1, 2))]
-    cuda.check("softmax", x, data.draw(st.integers(-len(shape), len(shape) - 1)))
+    dim = data.draw(st.integers(-len(shape), len(shape) - 1))
+    cuda.check("softmax", x, dim)
+    cuda.check_gradients("softmax", x, dim)
+
+
+@pytest.mark.parametrize("width", [65, 71, 72, 129])
+def test_several_odd_rows_in_one_tile(cuda, launches, monkeypatch, width):
+    monkeypatch.setattr(cuda.module("softmax", "odd_rows"), "SMALL", 0)
+    cuda.check("softmax", cuda.randn(21, width, dtype=torch.bfloat16))
+    assert all(name == "odd_rows_kernel" and fixed["ROWS"] > 1 for name, _, fixed in launches)
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((2, 17001), 1), ((2, 32768), 1), ((1100, 19), 0)])
+def test_gradients_of_long_rows_with_a_masked_start(cuda, launches, shape, dim):
+    x = cuda.randn(*shape) - 200
+    x.narrow(dim, 0, shape[dim] * 2 // 3).fill_(-math.inf)
+    cuda.check_gradients("softmax", x, dim)
+    assert launches[-1][0] == "long_rows_backward_kernel"

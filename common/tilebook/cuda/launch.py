@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilebook.cuda.toolchain import INTERPRETED, TensorDescriptor, tl, triton
+from tilebook.cuda.toolchain import INTERPRETED, TensorDescriptor, private, tl, triton
 from tilebook.environment.torch_private import current_gpu, current_gpu_stream, empty_on_current_gpu, is_watched
 
 # For the functions that work out a Launch from shapes and strides, so that each layout is worked out once.
@@ -87,10 +87,9 @@ class Launch:
                 facts.append((value.base.dtype, *value.block_shape) if kind is TensorDescriptor else kind)
             values.append(value)
         key = tuple(facts)
-        if start := self._starts.get(key):
-            run, function, metadata, rest = start
-            run(self.programs, 1, 1, current_gpu_stream(device), function, metadata, None, None, None, *values, *rest)
+        if known := self._starts.get(key):
+            start, before, after = known
+            start(self.programs, 1, 1, current_gpu_stream(device), *before, *values, *after)
         else:
             compiled = self.kernel[(self.programs,)](*arguments, **self.fixed)
-            rest = [self.fixed[name] for name in self.kernel.arg_names[len(arguments) :]]
-            self._starts[key] = compiled.run, compiled.function, compiled.packed_metadata, rest
+            self._starts[key] = private.restart(self.kernel, compiled, self.fixed, len(arguments))

@@ -9,6 +9,8 @@ try:
     import triton
     import triton.language as tl
     from triton.tools.tensor_descriptor import TensorDescriptor
+
+    from tilebook.cuda import private
 except ImportError as error:
     _problem = f"The CUDA kernels need Triton, which did not load ({error}). Install it: pip install 'triton>=3.6'"
     if str(getattr(sys.modules["__main__"], "__file__", "")).endswith("_cuda.py"):
@@ -17,7 +19,7 @@ except ImportError as error:
         raise SystemExit(SetupError.exit_status) from None
     raise SetupError(_problem) from None
 
-__all__ = ["INTERPRETED", "TensorDescriptor", "tl", "triton"]
+__all__ = ["INTERPRETED", "TensorDescriptor", "private", "tl", "triton"]
 
 if release(triton.__version__) < (3, 6):
     raise SetupError(f"The CUDA kernels need Triton 3.6 or later, not {triton.__version__}: pip install 'triton>=3.6'")
@@ -26,6 +28,4 @@ if release(triton.__version__) < (3, 6):
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 if INTERPRETED:
-    from tilebook.cuda import interpreter
-
-    interpreter.mend()
+    private.mend_interpreter()

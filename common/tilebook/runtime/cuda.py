@@ -9,7 +9,7 @@ import torch
 
 from tilebook.contract.operator import Launch, Operator
 from tilebook.cuda import launch
-from tilebook.cuda.toolchain import INTERPRETED, triton
+from tilebook.cuda.toolchain import INTERPRETED, private, triton
 from tilebook.environment.devices import device_id
 from tilebook.environment.torch_private import current_gpu
 from tilebook.errors import SetupError
@@ -67,7 +67,7 @@ class Cuda(Backend):
         skipped: list[Any] = []
         with (
             mock.patch.object(launch.Launch, "__call__", lambda start, *_: skipped.append(start.kernel)),
-            mock.patch.object(type(triton.jit(describe)), "run", lambda kernel, *_, **__: skipped.append(kernel)),
+            private.launches_replaced(lambda kernel, *_, **__: skipped.append(kernel)),
         ):
             yield skipped
 
