@@ -137,7 +137,11 @@ SWIGLU = Operator(
     bound=last_place,
     example=two_inputs,
     cases=cases("gate", bfloat16) + GATED_CASES,
-    benchmarks=[Case("few_rows", (512, 4096), dtypes=[bfloat16], only="ascend"), *BENCHMARKS],
+    benchmarks=[
+        Case("few_rows", (512, 4096), dtypes=[bfloat16], only="ascend"),
+        *BENCHMARKS,
+        Case("odd", (4093, 11007), dtypes=[bfloat16], only="cuda"),
+    ],
     backward=Backward(of=["gate", "up"], empty=output_like),
     flops=lambda gate, up: 5 * gate.numel(),
 )

@@ -175,6 +175,8 @@ BENCHMARKS = [
         Case(f"tokens_{n}", (n, 4096, 14336), example=block, residual_is="input", dtypes=[bfloat16], only="cuda")
         for n in (1, 16, 512, 4096)
     ),
+    Case("small_batch", (48, 2048, 8192), dtypes=[bfloat16], only="cuda"),
+    Case("training", (4096, 4096, 14336), dtypes=[bfloat16], only="cuda"),
 ]
 
 TENSORS = (

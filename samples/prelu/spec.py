@@ -88,6 +88,7 @@ BENCHMARKS = [
     Case("per_channel", (16, 256, 64, 64), dtypes=[bfloat16], only="ascend"),
     Case("per_channel", (64, 256, 56, 56), dtypes=[bfloat16], only="cuda"),
     Case("channels_last", (64, 256, 56, 56), x=channels_last, dtypes=[bfloat16], only="cuda"),
+    Case("small_planes", (256, 512, 7, 7), dtypes=[float16], only="cuda"),
 ]
 
 OPERATOR = Operator(

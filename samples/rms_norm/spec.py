@@ -57,7 +57,7 @@ OPERATOR = Operator(
     bound=last_place,
     example=example,
     cases=CASES,
-    benchmarks=CASES[-1:],
+    benchmarks=[CASES[-1], Case("wide", (8192, 5120), dtypes=[bfloat16], only="cuda")],
     backward=Backward(of=["x", "weight"]),
     flops=lambda x, **_: 4 * x.numel(),
 )
