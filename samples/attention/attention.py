@@ -24,7 +24,7 @@ class Tiling:
 
 
 # The chip takes on loop iterations in batches, and ends each before the next. By default a batch is too small.
-@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU, "stitch_function_max_num": 64})
+@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU, "stitch_function_max_num": 128})
 def attention_kernel(
     q: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),
     k: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),
@@ -50,11 +50,16 @@ def attention_kernel(
             common = row + keys - queries if causal else keys  # these keys need no mask; the diagonal comes after them
             carried = new_state(tiling.queries, padded)
             for step in pypto.loop((common + tiling.keys - 1) // tiling.keys + int(causal)):
+                # PyPTO compiles the body once for each pair of answers.
+                is_first, is_last = (
+                    bool(pypto.cond(pypto.is_loop_begin(step))),
+                    bool(pypto.cond(pypto.is_loop_end(step))),
+                )
                 q_block = view_head(q, queries, dim, head, row, tiling.queries, rows)
-                if causal and pypto.is_loop_end(step):
+                if causal and is_last:
                     k_block = view_head(k, keys, dim, head // group, common, tiling.queries, rows)
                     v_block = view_head(v, keys, dim, head // group, common, tiling.queries, rows)
-                    states = attend_diagonal(q_block, k_block, v_block, triangle, scale, tiling.tile_elements)
+                    states = attend_diagonal(q_block, k_block, v_block, triangle, scale, tiling.tile_elements, is_first)
                 else:
                     columns = pypto.min(common - step * tiling.keys, tiling.keys)
                     k_block = view_head(k, keys, dim, head // group, step * tiling.keys, tiling.keys, columns)
@@ -62,14 +67,11 @@ def attention_kernel(
                     states = {0: attend(q_block, k_block, v_block, scale, tiling.tile_elements)}
 
                 for first in list(states):  # the diagonal comes in strips, each under its first query
-                    set_row_tiles(states[first][2].shape, tiling.tile_elements // 2)
-                    if pypto.is_loop_begin(step):
-                        top, total, mixed = states[first]
-                    else:
-                        top, total, mixed = combine(states[first], carried, first)
-                    if pypto.is_loop_end(step):
-                        at = corner(out, queries, dim, head, row + first)
-                        pypto.assemble(from_fp32(mixed / total, out.dtype), at, out)
+                    set_row_tiles(states[first][2].shape, 8192)
+                    top, total, mixed = states[first] if is_first else combine(states[first], carried, first)
+                    if is_last:  # a diagonal with no keys before it comes finished
+                        result = mixed if causal and is_first else from_fp32(mixed / total, out.dtype)
+                        pypto.assemble(result, corner(out, queries, dim, head, row + first), out)
                     else:  # only what is assigned with [:] reaches the next iteration
                         carried[0][:], carried[1][:], carried[2][:] = top, total, mixed
 

@@ -21,18 +21,30 @@ def causal_triangle(size: int, causal: bool, like: torch.Tensor) -> torch.Tensor
 
 
 def attend_diagonal(
-    q: pypto.Tensor, k: pypto.Tensor, v: pypto.Tensor, triangle: pypto.Tensor, scale: float, tile_elements: int
+    q: pypto.Tensor,
+    k: pypto.Tensor,
+    v: pypto.Tensor,
+    triangle: pypto.Tensor,
+    scale: float,
+    tile_elements: int,
+    alone: bool,
 ) -> dict[int, State]:
     """Each strip's state, under its first query."""
     strip = triangle.shape[0]
     return {
-        end - strip: attend_strip(q[end - strip : end, :], k, v[0:end, :], triangle, scale, tile_elements)
+        end - strip: attend_strip(q[end - strip : end, :], k, v[0:end, :], triangle, scale, tile_elements, alone)
         for end in range(strip, q.shape[0] + 1, strip)
     }
 
 
 def attend_strip(
-    q: pypto.Tensor, k: pypto.Tensor, v: pypto.Tensor, triangle: pypto.Tensor, scale: float, tile_elements: int
+    q: pypto.Tensor,
+    k: pypto.Tensor,
+    v: pypto.Tensor,
+    triangle: pypto.Tensor,
+    scale: float,
+    tile_elements: int,
+    alone: bool,
 ) -> State:
     """As `attend`, with the scores in two parts: the square from column `edge` on, and what is left of it."""
     strip, end = q.shape[0], v.shape[0]
@@ -52,5 +64,6 @@ def attend_strip(
         total = functools.reduce(pypto.add, [pypto.sum(weights, -1, True) for weights in parts.values()])
         top = stored_after(total, top)
         for column, weights in parts.items():
-            pypto.assemble(from_fp32(weights, v.dtype), [0, column], joined)
-    return top, total, product(pypto.view(joined, joined.shape, [0, 0], valid_shape=[rows, v.valid_shape[0]]), v)
+            pypto.assemble(from_fp32(weights / total if alone else weights, v.dtype), [0, column], joined)
+    joined = pypto.view(joined, joined.shape, [0, 0], valid_shape=[rows, v.valid_shape[0]])
+    return top, total, product(joined, v, dtype=v.dtype if alone else pypto.DT_FP32)
