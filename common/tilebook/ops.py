@@ -17,7 +17,7 @@ __all__ = ["Plan", "ffn", "geglu", "gelu", "linspace", "load", "prelu", "silu", 
 __all__ += ["linear", "quant_linear", "rms_norm"]
 __all__ += ["linear", "quant_linear"]
 __all__ += ["rope"]
-__all__ += ["attention"]
+__all__ += ["attention", "paged_attention", "write_kv_cache"]
 
 # These take their names first, so that no copy of a sample can, wherever it lies and whatever it is called.
 silu = _registry.shipped("activation", "silu")
@@ -31,6 +31,8 @@ rms_norm = _registry.shipped("rms_norm")
 ffn = _registry.shipped("ffn")
 rope = _registry.shipped("rope")
 attention = _registry.shipped("attention")
+paged_attention = _registry.shipped("paged_attention", "paged_attention")
+write_kv_cache = _registry.shipped("paged_attention", "write_kv_cache")
 linear = _registry.shipped("linear", "linear")
 quant_linear = _registry.shipped("linear", "quant_linear")
 

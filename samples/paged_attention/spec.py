@@ -1,0 +1,199 @@
+"""The contracts of a paged cache: [pages, page_size, kv_heads, dim], where a slot is page * page_size + offset."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, bfloat16, float16, float32, int32
+
+from tilebook.spec import (
+    ArgumentError,
+    Case,
+    Comparison,
+    Operator,
+    Shape,
+    exact,
+    require_like,
+    require_number,
+    require_tensor,
+    ulp,
+)
+
+HEAD_LIMIT = 256
+
+
+def require_caches(k_cache: Tensor, v_cache: Tensor, like: Tensor) -> None:
+    require_like("k_cache", k_cache, like)
+    if k_cache.dim() != 4 or k_cache.shape[3] != like.shape[2] or not all(k_cache.shape[1:]):
+        expected = f"[pages, page_size, kv_heads, {like.shape[2]}], with only the pages allowed to be 0"
+        raise ArgumentError(f"k_cache: expected shape {expected}, got {list(k_cache.shape)}")
+    require_like("v_cache", v_cache, like, k_cache.shape)
+
+
+def require_table(name: str, table: Tensor, like: Tensor, axes: int) -> None:
+    """An int32 tensor with an entry, or a row of them, for each row of `like`."""
+    require_tensor(name, table, [int32])
+    if table.device != like.device:
+        raise ArgumentError(f"{name}: expected the input's device {like.device}, got {table.device}; move it with .to")
+    if table.dim() != axes or table.shape[0] != like.shape[0]:
+        raise ArgumentError(
+            f"{name}: expected shape [{like.shape[0]}{', pages' * (axes - 1)}], got {list(table.shape)}"
+        )
+
+
+def infer_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+    require_tensor("k", k)
+    if k.dim() != 3:
+        raise ArgumentError(f"k: expected shape [tokens, kv_heads, dim], got {list(k.shape)}")
+    require_caches(k_cache, v_cache, k)
+    require_like("k", k, k, (k.shape[0], *k_cache.shape[2:]))
+    require_like("v", v, k, k.shape)
+    require_table("slots", slots, k, 1)
+
+
+# EDIT: the arguments, their checks and the output's shape.
+def infer_attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor, lengths: Tensor, scale: float | None = None
+) -> Tensor:
+    require_tensor("q", q)
+    if q.dim() != 3 or not 0 < q.shape[2] <= HEAD_LIMIT:
+        raise ArgumentError(f"q: expected shape [batch, heads, dim], dim from 1 to {HEAD_LIMIT}, got {list(q.shape)}")
+    require_caches(k_cache, v_cache, q)
+    if q.shape[1] % k_cache.shape[2]:
+        raise ArgumentError(f"k_cache: expected kv_heads that divide q's {q.shape[1]} heads, got {k_cache.shape[2]}")
+    require_table("page_table", page_table, q, 2)
+    require_table("lengths", lengths, q, 1)
+    require_number("scale", 1 if scale is None else scale)
+    if not abs(scale or 0) <= torch.finfo(float32).max:
+        raise ArgumentError(f"scale: expected a number that is finite in fp32, got {scale}")
+    return q.new_empty(q.shape)
+
+
+def written(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> tuple[Tensor, ...]:
+    """A token whose slot is negative is left out: it goes to a spare row, which is dropped."""
+    rows = slots.long().clamp(min=-1) + 1
+    return tuple(
+        torch.cat([new.new_zeros(1, *new.shape[1:]), cache.flatten(0, 1)])
+        .index_copy(0, rows, new)[1:]
+        .view(cache.shape)
+        for new, cache in ((k, k_cache), (v, v_cache))
+    )
+
+
+# EDIT: the reference. Gradients come from it too.
+def attended(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor, lengths: Tensor, scale: float | None
+) -> Tensor:
+    page_size, kv_heads = k_cache.shape[1:3]
+    page_table = page_table if len(k_cache) else page_table[:, :0]
+    used = torch.arange(page_table.shape[1] * page_size, device=q.device) < lengths[:, None]
+    pages = page_table.long().where(used[:, ::page_size], 0)
+    k, v = (cache[pages].flatten(1, 2).where(used[..., None, None], 0.0) for cache in (k_cache, v_cache))
+    scores = torch.einsum("bhgd,bkhd->bhgk", q.unflatten(1, (kv_heads, q.shape[1] // kv_heads)), k)
+    scores = scores * (q.shape[2] ** -0.5 if scale is None else scale)
+    hidden = ~used & (lengths[:, None] > 0)  # a sequence with no keys mixes zeros, where a softmax of none is NaN
+    weights = scores.masked_fill(hidden[:, None, None], -math.inf).softmax(-1)
+    return torch.einsum("bhgk,bkhd->bhgd", weights, v).flatten(1, 2).where(lengths[:, None, None] > 0, 0.0)
+
+
+def attention_bound(c: Comparison) -> str | None:
+    """1 ULP, plus a small share of each term: its weight is rounded for the cube unit, and its score has fp32 noise."""
+    given = dict(c.arguments)
+    q, k, v = (given.pop(name).float().nan_to_num(0.0, 0.0, 0.0) for name in ("q", "k_cache", "v_cache"))
+    scale = abs(q.shape[2] ** -0.5 if given["scale"] is None else given["scale"])
+    key = attended(q * 0, k, k.abs(), **given)  # the mean magnitudes of the keys that are in use
+    share = torch.finfo(c.dtype).eps / 2 + 2e-6 + 4e-7 * scale * (q.abs() * key).sum(-1, keepdim=True)
+    terms = attended(q, k, v.abs(), **given)
+    return c.within(ulp(c.rounded, c.dtype) + share * terms, "1 ULP and the rounding of the weights")
+
+
+def three_sizes(shape: Shape) -> Shape:
+    if len(shape) != 3:
+        raise ArgumentError(f"expected a shape of tokens x heads x dim, got {list(shape)}")
+    return shape
+
+
+def write_example(shape: Shape, dtype: torch.dtype, page_size: int = 16) -> dict[str, Any]:
+    """`shape` is k's. The cache has room for a little over twice as many tokens."""
+    tokens, kv_heads, dim = three_sizes(shape)
+    pages = 2 * tokens // page_size + 1
+    k, v = (torch.randn(shape).to(dtype) for _ in "kv")
+    k_cache, v_cache = (torch.randn(pages, page_size, kv_heads, dim).to(dtype) for _ in "kv")
+    slots = torch.randperm(pages * page_size, dtype=int32)[:tokens]
+    return {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}
+
+
+def attention_example(
+    shape: Shape, dtype: torch.dtype, keys: int | Sequence[int] = 300, kv_heads: int | None = None, page_size: int = 128
+) -> dict[str, Any]:
+    """`shape` is q's, and `keys` each sequence's length. The pages are shuffled, and all that is unused is rubbish."""
+    batch, heads, dim = three_sizes(shape)
+    lengths = torch.tensor(keys, dtype=int32).expand(batch).contiguous()
+    most = -(-max([0, *lengths.tolist()]) // page_size)
+    table = torch.randperm(batch * most, dtype=int32).view(batch, most)
+    unused = (torch.arange(most * page_size) >= lengths[:, None]).view(batch, most, page_size)
+    caches = [torch.randn(batch * most, page_size, kv_heads or heads or 1, dim).to(dtype) for _ in "kv"]
+    for cache in caches:
+        cache[unused.flatten(0, 1)[table.flatten().argsort()]] = math.nan
+    table = table.masked_fill(unused[..., 0], -(2**30))
+    q = (3 * torch.randn(shape)).to(dtype)  # scores so widely spread that a lost key shows
+    return {"q": q, "k_cache": caches[0], "v_cache": caches[1], "page_table": table, "lengths": lengths}
+
+
+def rising(cache: Tensor) -> Tensor:
+    """Pages of very different sizes, so that blocks have very different top scores."""
+    return cache * torch.linspace(0.1, 40, len(cache), device=cache.device)[:, None, None, None].to(cache.dtype)
+
+
+def with_gaps(x: Tensor) -> Tensor:
+    return torch.stack([x, x], 1)[:, 1]
+
+
+IN_EMU: dict[str, Any] = {"quick": True, "compiled": False}
+
+# EDIT: the cases. The quick ones make the default run.
+ATTENTION_CASES = [
+    Case("ragged", (3, 4, 8), keys=(1100, 0, 7), kv_heads=2, dtypes=(float16, bfloat16, float32), quick=True),
+    Case("many_heads", (2, 18, 20), keys=(97, 64), kv_heads=6, page_size=32, scale=-0.3, **IN_EMU),
+    Case("large_pages", (2, 3, 16), keys=(1, 1100), page_size=384, dtypes=(bfloat16, float16, float32), **IN_EMU),
+    Case("top_changes", (2, 2, 16), keys=(110, 130), page_size=16, k_cache=rising, **IN_EMU),
+    Case("far_below_zero", (1, 2, 8), keys=40, q=lambda q: q / 99 + 300, k_cache=lambda k: k / 99 - 300, **IN_EMU),
+    Case("negative_length", (2, 2, 8), keys=(-3, 5), page_size=4, **IN_EMU),
+    Case("no_pages", (2, 2, 8), keys=0, **IN_EMU),
+    Case("strided", (2, 4, 8), **dict.fromkeys(("q", "v_cache", "page_table", "lengths"), with_gaps), **IN_EMU),
+    Case("odd_pages", (2, 3, 7), keys=(163, 5), page_size=5),
+    Case("largest_head", (1, 8, 256), keys=140),
+    Case("many_heads_share", (1, 71, 64), keys=90, kv_heads=1),
+    Case("empty_batch", (0, 2, 8)),
+    Case("llama", (4, 32, 128), keys=(1500, 1, 128, 1025), kv_heads=8, dtypes=[bfloat16]),
+]
+WRITE_CASES = [
+    Case("awkward", (83, 3, 20), dtypes=(float16, bfloat16, float32), quick=True),
+    Case("strided", (9, 2, 8), **dict.fromkeys(("k", "v", "k_cache", "v_cache", "slots"), with_gaps), **IN_EMU),
+    Case("no_tokens", (0, 2, 8), **IN_EMU),
+    Case("widest", (3, 64, 256), page_size=1),
+    Case("llama", (2048, 8, 128), page_size=128, dtypes=[bfloat16]),
+]
+
+PAGED_ATTENTION = Operator(
+    name="paged_attention",
+    infer=infer_attention,
+    reference=attended,
+    bound=attention_bound,
+    example=attention_example,
+    cases=ATTENTION_CASES,
+    benchmarks=[Case("llama", (16, 32, 128), keys=2048, kv_heads=8, dtypes=[float16], only="ascend", cann_us=146.1)],
+    flops=lambda q, lengths, **_: 4 * int(lengths.clamp(min=0).sum()) * q.shape[1] * q.shape[2],
+)
+WRITE_KV_CACHE = Operator(
+    name="write_kv_cache",
+    infer=infer_write,
+    reference=written,
+    changes=("k_cache", "v_cache"),
+    bound=exact,
+    example=write_example,
+    cases=WRITE_CASES,
+    benchmarks=WRITE_CASES[-1:],
+    flops=lambda k, **_: 0,
+)
