@@ -1,13 +1,16 @@
 """Everything that a sample's PyPTO file needs, under one import. Each function here is a few lines to paste."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import pypto
 import torch
 
 from tilebook.errors import UnsupportedError
 from tilebook.tiling import chip
+from tilebook.tiling.boxes import Box, as_boxes
 from tilebook.tiling.choice import tunable
+from tilebook.tiling.cut import Budget, Cut, Grid, Place, cut_box, spread_box
 from tilebook.tiling.matmul import (
     L1_KB,
     CubeTiling,
@@ -17,7 +20,8 @@ from tilebook.tiling.matmul import (
     depth_block,
     spread_matmul,
 )
-from tilebook.tiling.space import Space, Tiling, ceil_div, round_up, spread_flat, spread_rows
+from tilebook.tiling.space import Space, Tiling, ceil_div, round_up, spread_elements, spread_flat, spread_rows
+from tilebook.tiling.strides import as_matrices, as_rows, in_memory_order, split_rows
 
 __all__ = [
     "Space", "Tiling", "UnsupportedError", "ceil_div", "chip", "from_fp32", "gelu", "in_memory_order", "merge_tiles",
@@ -27,6 +31,26 @@ __all__ += [
     "L1_KB", "CubeTiling", "cube_depths", "cube_tile_fits", "cube_tilings", "depth_block", "on_each_row",
     "spread_matmul",
 ]  # fmt: skip
+__all__ += [
+    "Box",
+    "Budget",
+    "Cut",
+    "Grid",
+    "Place",
+    "as_boxes",
+    "as_matrices",
+    "as_rows",
+    "assemble_in_order",
+    "cut_box",
+    "not_before",
+    "spread_box",
+    "spread_elements",
+    "sum_levels",
+    "sum_rows",
+    "summed_into",
+]  # fmt: skip
+
+_SUMMED_ROWS, _SUMMED_COLUMNS = 128, 128  # the largest tile that sum takes
 
 
 def to_fp32(tile: pypto.Tensor) -> pypto.Tensor:
@@ -51,6 +75,14 @@ def merge_tiles(count: int) -> None:
     pypto.set_pass_options(vec_nbuffer_setting={-2: 1, -1: count})  # without the key -2, nothing merges
 
 
+def not_before(last: pypto.Tensor, value: pypto.Tensor) -> pypto.Tensor:
+    """`value`, made to wait for `last`. It is NaN where that is not finite.
+
+    In a task with several results PyPTO makes the cheapest first, for all tiles, which then spill until the others.
+    """
+    return value + last * 0.0
+
+
 def gelu(x: pypto.Tensor) -> pypto.Tensor:
     """x * Φ(x) in fp32. PyPTO 0.2.0 has no erf, and 1 + erf would cancel in the negative tail anyway.
 
@@ -64,19 +96,48 @@ def gelu(x: pypto.Tensor) -> pypto.Tensor:
     return pypto.maximum(x, 0.0) - pypto.exp(x * x * -0.5) * ratio * size  # x * Φ(x) = max(x, 0) - |x| * Φ(-|x|)
 
 
-def in_memory_order(out: torch.Tensor, *inputs: torch.Tensor) -> list[torch.Tensor]:
-    """`out` and `inputs` as contiguous tensors, with the axes in `out`'s memory order. Equal layouts cost no copy."""
-    order = sorted(range(out.dim()), key=out.stride().__getitem__, reverse=True)
-    return [out.permute(order), *(tensor.permute(order).contiguous() for tensor in inputs)]
+def assemble_in_order(tile: pypto.Tensor, at: Sequence[Any], out: pypto.Tensor, order: Sequence[int]) -> None:
+    """pypto.assemble for a tile of a Box, whose axes `out` has in `order`."""
+    shape = list(tile.shape)
+    if order[3] != 3:  # the core swaps the last two axes
+        tile = pypto.transpose(tile, 2, 3)
+        pypto.set_vec_tile_shapes(*tile.shape)
+    if order[1] != 1:  # and the store swaps these
+        tile = pypto.transpose(tile, 1, 2)
+    pypto.assemble(tile, [at[axis] for axis in order], out)
+    pypto.set_vec_tile_shapes(*shape)
 
 
-def split_rows(*matrices: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
-    """The matrices, cut at the same rows so that no piece is past the chip's 2^31 - 1 elements. Usually one piece."""
-    width = max(matrix.shape[1] for matrix in matrices)
-    if width > chip.MAX_ELEMENTS:
-        raise UnsupportedError(
-            f"A row of {width:,} elements is past the chip's {chip.MAX_ELEMENTS:,}. Split the input."
-        )
-    rows = chip.MAX_ELEMENTS // width
-    rows = rows // 256 * 256 or rows  # keeps each piece's address aligned
-    return zip(*(matrix.split(rows) for matrix in matrices), strict=True)
+def sum_levels(rows: int) -> int:
+    """How many levels sum_rows needs for that many rows."""
+    return 1 if rows <= _SUMMED_ROWS else 1 + sum_levels(ceil_div(rows, _SUMMED_ROWS))
+
+
+def sum_rows(partials: pypto.Tensor, out: pypto.Tensor, levels: int) -> None:
+    """Add up the rows of an fp32 matrix into the one row of `out`. The order is fixed, so runs give equal bits."""
+    rows, width = partials.shape[0], out.shape[1]
+    shape = [_SUMMED_ROWS, min(round_up(width, 16), _SUMMED_COLUMNS)]
+    across = ceil_div(width, shape[1])
+    pypto.set_vec_tile_shapes(*shape)
+    for level in range(levels):
+        down = pypto.ceildiv(rows, shape[0])
+        sums = out if level == levels - 1 else pypto.tensor([down, width], pypto.DT_FP32)
+        for block in pypto.loop(down * across, name=f"sum_{level}", idx_name=f"at_{level}", submit_before_loop=True):
+            row, column = block // across, block % across * shape[1]
+            valid = [pypto.min(rows - row * shape[0], shape[0]), pypto.min(width - column, shape[1])]
+            total = pypto.sum(pypto.view(partials, shape, [row * shape[0], column], valid_shape=valid), 0, True)
+            pypto.assemble(from_fp32(total, sums.dtype), [row, column], sums)
+        partials, rows = sums, down
+
+
+def summed_into(
+    gradient: torch.Tensor | None, weight: torch.Tensor, pieces: Sequence[Any]
+) -> Iterator[tuple[Any, torch.Tensor]]:
+    """Each piece of a split input, with the row for its part of a weight's gradient. One piece writes it directly."""
+    if gradient is not None and len(pieces) == 1:
+        yield pieces[0], gradient.view(1, -1)
+        return
+    parts = weight.new_empty((len(pieces), 1, weight.numel()), dtype=torch.float32)
+    yield from zip(pieces, parts, strict=True)
+    if gradient is not None:
+        gradient.copy_(parts.sum(0).view(gradient.shape))

@@ -68,7 +68,10 @@ def packed_halves(shape: Shape, dtype: torch.dtype) -> dict[str, Any]:
 
 def extremes(x: Tensor) -> Tensor:
     largest = torch.finfo(x.dtype).max
-    return x.new_tensor([inf, -inf, nan, largest, -largest, 0, 12, -14, 50, 300, -88, -90])
+    return x.new_tensor([inf, -inf, nan, largest, -largest, 0, 12, -14, 50, 300, -88, -90, 1e20, -1e20])
+
+
+QUICK_IN_EMU: dict[str, Any] = {"quick": True, "compiled": False}
 
 
 # EDIT: the cases. The quick ones make the default run.
@@ -83,23 +86,30 @@ def cases(first: str, dtype: torch.dtype, **options: Any) -> list[Case]:
     def sweep(x: Tensor) -> Tensor:
         return torch.linspace(-20, 20, len(x)).to(x.dtype)
 
-    values = [case("sweep", (4001,), sweep, quick=dtype == float32), case("extremes", (12,), extremes)]
+    # Each dtype may have a formula of its own, so the default run sweeps all three.
+    values = [case("sweep", (4001,), sweep, dtypes=[each], **QUICK_IN_EMU) for each in dtypes]
+    values.append(case("extremes", (14,), extremes, **QUICK_IN_EMU))
     if options:
         return values
     return [
-        case("awkward", (183, 781), dtypes=dtypes, quick=True),
+        case("awkward", (83, 781), dtypes=dtypes, quick=True),
         *values,
         case("rank_5", (2, 3, 5, 7, 11)),
         case("transposed", (33, 33), lambda x: x.t()),
-        case("sliced", (9, 50), lambda x: x.repeat(2, 2)[::2, 1:51]),
+        case("sliced", (9, 50), lambda x: x.repeat(2, 2)[::2, 1:51], **QUICK_IN_EMU),
         case("channels_last", (2, 5, 3, 7), lambda x: x.contiguous(memory_format=torch.channels_last)),
         case("scalar", ()),
         case("empty", (3, 0)),
-        case("llama", (512, 14336), dtypes=[bfloat16]),
+        case("llama", (280, 14336), dtypes=[bfloat16]),
     ]
 
 
-GATED_CASES = [Case("packed", (37, 150), example=packed_halves), Case("tiny_by_huge", (), gate=[-22], up=[30000])]
+GATED_CASES = [
+    Case("packed", (37, 150), example=packed_halves, **QUICK_IN_EMU),
+    Case("packed_wide", (3, 20_001), example=packed_halves),
+    Case("up_transposed", (33, 33), up=lambda up: up.t(), **QUICK_IN_EMU),
+    Case("tiny_by_huge", (), gate=[-22], up=[30000]),
+]
 BENCHMARKS = [
     Case("square", (4096, 4096), dtypes=[bfloat16], only="ascend"),
     Case("llama", (8192, 14336), dtypes=[bfloat16], only="cuda"),
@@ -125,7 +135,11 @@ GELU = Operator(
     bound=last_place,
     example=one_input,
     cases=cases("x", float32) + cases("x", float32, approximate="tanh"),
-    benchmarks=BENCHMARKS,
+    benchmarks=[
+        Case("square", (4096, 4096), dtypes=[bfloat16], only="ascend", cann_us=62.3),
+        Case("square_fp32", (2048, 2048), dtypes=[float32], only="ascend", cann_us=17.3),
+        *BENCHMARKS[1:],
+    ],
     backward=Backward(of=["x"], empty=output_like),
     flops=lambda x, **_: 8 * x.numel(),
 )
@@ -139,6 +153,7 @@ SWIGLU = Operator(
     cases=cases("gate", bfloat16) + GATED_CASES,
     benchmarks=[
         Case("few_rows", (512, 4096), dtypes=[bfloat16], only="ascend"),
+        Case("packed", (4096, 4096), dtypes=[bfloat16], only="ascend", example=packed_halves, cann_us=58.8),
         *BENCHMARKS,
         Case("odd", (4093, 11007), dtypes=[bfloat16], only="cuda"),
     ],

@@ -11,12 +11,12 @@ from tilebook.tiling import chip
 T = TypeVar("T")
 
 MOST_MERGED = 32  # tiles in one task; much larger tasks risk overflowing the core's 32 KB scalar stack
-_ALIGN = chip.ALIGN_BYTES // 2  # elements: 32 bytes of the narrowest float
+ALIGN = chip.ALIGN_BYTES // 2  # elements: 32 bytes of the narrowest float
 _BURST = 256  # elements: flat blocks start on the 512-byte boundaries that memory moves fastest from
-_TASK_TILES = 1.5  # what a task costs beyond its work, in tiles
+TASK_TILES = 1.5  # what a task costs beyond its work, in tiles
 # Every tiling is a compile, so a block has one of 16 sizes, from a quarter of a tile to 18. Each costs 17% more than
 # the one before, so one of them is always that close to an exact fit.
-_LADDER = [(0.25 + _TASK_TILES) * 1.174**rung - _TASK_TILES for rung in range(16)]
+_LADDER = [(0.25 + TASK_TILES) * 1.174**rung - TASK_TILES for rung in range(16)]
 
 
 @dataclasses.dataclass
@@ -52,15 +52,29 @@ class Tiling:
 
 def spread_rows(rows: int, width: int, tile_elements: int, example: Tiling | None = None) -> Space[Tiling]:
     """Share whole rows among the vector cores, in tiles of at most `tile_elements`. A longer row is cut up."""
-    pieces = ceil_div(width, tile_elements // _ALIGN * _ALIGN)
-    tile_columns = round_up(ceil_div(width, pieces), _ALIGN)
+    return dataclasses.replace(_spread_rows(rows, width, tile_elements, reduced=True), example=example)
+
+
+def spread_elements(size: int, width: int, tile_elements: int, example: Tiling | None = None) -> Space[Tiling]:
+    """For an elementwise kernel over a matrix of `size` elements. `width` is 0 if that is a single row."""
+    if 0 < width <= tile_elements * MOST_MERGED // 4:
+        return _spread_rows(size // width, width, tile_elements, reduced=False)
+    return spread_flat(size, tile_elements, width or None, example)
+
+
+def _spread_rows(rows: int, width: int, tile_elements: int, reduced: bool) -> Space[Tiling]:
+    pieces = ceil_div(width, tile_elements // ALIGN * ALIGN)
+    tile_columns = round_up(ceil_div(width, pieces), ALIGN)
     most = 1 if pieces > 1 else min(tile_elements // tile_columns, chip.REDUCE_TILE_ROWS)
-    most_merged = MOST_MERGED if pieces == 1 else max(1, 2 * MOST_MERGED // pieces)
+    most_merged = MOST_MERGED if pieces == 1 else max(1, (2 if reduced else 1) * MOST_MERGED // pieces)
 
     def tiling(step: int, tile: int) -> Tiling:
-        return Tiling(step, width, tile, tile_columns, ceil_div(step, tile))
+        # A reduction ties a row's pieces together, so that they merge as one.
+        return Tiling(step, width, tile, tile_columns, ceil_div(step, tile) * (1 if reduced else pieces))
 
-    return dataclasses.replace(_spread(rows, most, most_merged, tiling, tile_elements), example=example)
+    # A short last tile costs a whole load, so a block of several tiles has only full ones.
+    ladder = [tiles if tiles < 3 else round(tiles) for tiles in _LADDER]
+    return _spread(rows, most, most_merged, tiling, tile_elements, ladder)
 
 
 def spread_flat(
@@ -71,15 +85,21 @@ def spread_flat(
     def tiling(step: int, tile: int) -> Tiling:
         if width:  # equal blocks, so that none of a row's is nearly empty
             step = ceil_div(width, ceil_div(width, step * _BURST) * _BURST)
-            tile = min(tile, step)
-        return Tiling(1, step * _BURST, 1, tile * _BURST, ceil_div(step, tile))
+        tiles = ceil_div(step, tile)
+        tile = ceil_div(step, tiles)  # equal tiles, which leave no odd gaps in the buffer
+        return Tiling(1, tiles * tile * _BURST, 1, tile * _BURST, tiles)
 
-    space = _spread(ceil_div(size, _BURST), tile_elements // _BURST, MOST_MERGED, tiling, tile_elements)
+    space = _spread(ceil_div(size, _BURST), tile_elements // _BURST, MOST_MERGED, tiling, tile_elements, _LADDER)
     return dataclasses.replace(space, example=example)
 
 
 def _spread(
-    count: int, most: int, most_merged: int, tiling: Callable[[int, int], Tiling], tile_elements: int
+    count: int,
+    most: int,
+    most_merged: int,
+    tiling: Callable[[int, int], Tiling],
+    tile_elements: int,
+    ladder: list[float],
 ) -> Space[Tiling]:
     """`count` units of work, of which a tile holds at most `most`.
 
@@ -95,7 +115,7 @@ def _spread(
         return tiling(step, min(step, most))
 
     def rough_cost(step: int) -> float:
-        return ceil_div(count, step * cores) * (step / most + _TASK_TILES)
+        return ceil_div(count, step * cores) * (step / most + TASK_TILES)
 
     waves = ceil_div(count, cores * most * most_merged) or 1
     steps = [step_for(waves), step_for(waves + 1), *(step_for(waves, cores * sixths // 6) for sixths in (5, 4, 3))]
@@ -105,10 +125,10 @@ def _spread(
     others[:1] = [tiling(steps[0], min(steps[0], ceil_div(most * eighths, 8))) for eighths in (8, 7, 6, 5, 4)]
     few = min(max(count // 8, 1), most)
     return Space(
-        rule=whole_tiles(min((ceil(most * min(tiles, most_merged)) for tiles in _LADDER), key=rough_cost)),
+        rule=whole_tiles(min((ceil(most * min(tiles, most_merged)) for tiles in ladder), key=rough_cost)),
         others=others,
         fits=lambda t: (
-            t.tile_rows <= min(tile_elements // t.tile_columns, chip.REDUCE_TILE_ROWS) and t.tile_columns % _ALIGN == 0
+            t.tile_rows <= min(tile_elements // t.tile_columns, chip.REDUCE_TILE_ROWS) and t.tile_columns % ALIGN == 0
         ),
         small=tiling(2 * few + few // 2, few),
     )

@@ -1,0 +1,52 @@
+"""The first of two passes over an axis that is longer than a tile. It finds the maximum and the sum together."""
+
+import pypto
+import torch
+
+from tilebook.tiles import Grid, not_before, to_fp32
+
+# A finite floor for the maximum: a tile that is all -inf must add exp(-inf) = 0 to the sum, not exp(-inf + inf) = NaN.
+LOWEST = torch.finfo(torch.float32).min
+
+
+def scan(x: pypto.Tensor, grid: Grid, grad: pypto.Tensor | None = None) -> list[pypto.Tensor]:
+    """A summary of each block: its maximum, its sum of exp(x - maximum), and the mean of `grad` by those weights."""
+    axis = grid.axis
+    partials = [pypto.tensor(grid.partial_shape, pypto.DT_FP32) for _ in range(2 if grad is None else 3)]
+    for block in pypto.loop(grid.blocks, name="scan", idx_name="scanned", unroll_list=[grid.cut.merge]):
+        pypto.set_pass_options(sg_set_scope=1)  # one task, so that the running summary stays in its buffer
+        running: list[pypto.Tensor] = []
+        for tile in grid.tiles(block):  # a Python loop, unrolled at compile time
+            values = to_fp32(pypto.view(x, tile.shape, tile.source, valid_shape=tile.valid))
+            largest = pypto.maximum(pypto.amax(values, axis, True), LOWEST)
+            powers = pypto.exp(values - largest)
+            own = [largest, pypto.sum(powers, axis, True)]
+            if grad is not None:
+                weighted = powers * to_fp32(pypto.view(grad, tile.shape, tile.at, valid_shape=tile.valid))
+                own.append(mean_of(pypto.sum(weighted, axis, True), own[1]))
+            running = joined(running, own) if running else own
+        for value, partial in zip(running, partials, strict=True):
+            pypto.assemble(not_before(running[-1], value), grid.partial(block).at, partial)
+    return partials
+
+
+def joined(first: list[pypto.Tensor], second: list[pypto.Tensor]) -> list[pypto.Tensor]:
+    """One summary from two. Each sum was made with its own maximum, so it shrinks to fit the common one."""
+    largest = pypto.maximum(first[0], second[0])
+    left, right = [summary[1] * pypto.exp(summary[0] - largest) for summary in (first, second)]
+    total = left + right
+    return [largest, total, *[mean_of(a * left + b * right, total) for a, b in zip(first[2:], second[2:], strict=True)]]
+
+
+def combine(partials: list[pypto.Tensor], grid: Grid, block: pypto.SymbolicScalar) -> list[pypto.Tensor]:
+    """The summary of the whole axis, from those of all its blocks at once."""
+    axis, place = grid.axis, grid.partials(block, grid.cut.chunks)
+    maxima, sums, *means = [to_fp32(pypto.view(p, place.shape, place.at, valid_shape=place.valid)) for p in partials]
+    largest = pypto.amax(maxima, axis, True)
+    shares = sums * pypto.exp(maxima - largest)
+    total = pypto.sum(shares, axis, True)
+    return [largest, total, *[pypto.sum(mean * shares, axis, True) / total for mean in means]]
+
+
+def mean_of(weighted: pypto.Tensor, total: pypto.Tensor) -> pypto.Tensor:
+    return weighted / pypto.maximum(total, 1.0)  # a total is at least 1, unless every value was -inf
