@@ -117,6 +117,19 @@ def test_modules_train_copy_and_save():
     assert torch.equal(loaded["weight"], moved.weight)
 
 
+@pytest.mark.filterwarnings("error:Dynamo")
+def test_torch_compile_stays_out_of_kernels_and_of_the_stand_in():
+    def model(x):
+        double(x + 1, out := torch.empty_like(x))
+        return out - 2
+
+    assert torch.equal(torch.compile(model, backend="eager")(X.npu()).cpu(), 2 * X)
+
+
+def test_a_data_loader_may_pin_memory():
+    assert next(iter(torch.utils.data.DataLoader(X, batch_size=4, pin_memory=True))).tolist() == X.tolist()
+
+
 def test_a_format_cast_keeps_the_values():
     nz = torch_npu.npu_format_cast(x := X.npu(), torch_npu.Format.FRACTAL_NZ)
     assert (torch_npu.get_npu_format(nz), torch_npu.get_npu_format(x)) == (29, 2) and torch.equal(nz, x)

@@ -1,5 +1,6 @@
 """emu as a tool: debugging, threads, real sizes, host_kernels, and leaving PyPTO as it was."""
 
+import ast
 import inspect
 import io
 import pdb
@@ -17,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from emu.support import run
 from tilebook.ascend import sim
-from tilebook.emu import KernelFault, host_kernels
+from tilebook.emu import KernelFault, host_kernels, run_kernel, syntax
 from tilebook.emu.faults import Site
 from tilebook.emu.writes import Write, WriteLog
 from tilebook.errors import SetupError, UnsupportedError
@@ -124,6 +125,18 @@ def test_threads_run_side_by_side_and_others_still_see_pypto():
         inside.wait()
         assert all(results)
     assert type(declared) is pypto.Tensor and type(smaller) is pypto.SymbolicScalar
+
+
+def test_first_calls_from_several_threads_never_parse_at_once(monkeypatch):
+    """Python 3.11 raises SystemError if they do."""
+    parse, held = ast.parse, []
+    monkeypatch.setattr(ast, "parse", lambda *args, **kw: held.append(syntax._parsing.locked()) or parse(*args, **kw))
+    syntax._nodes.cache_clear()
+    syntax._place.cache_clear()
+    outs = torch.empty(8, 6, 8)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda out: run_kernel(softmax, (X, out), {}), outs))
+    assert held and all(held) and torch.allclose(outs, X.softmax(-1))
 
 
 class CountElements(TorchDispatchMode):

@@ -68,7 +68,7 @@ class Place:
         if not self.statement:
             return range(self.line, self.line + 1)
         block = getattr(self.statement, "body", None)
-        last = block[0].lineno - 1 if block else self.statement.end_lineno
+        last = block[0].lineno - 1 if block else self.statement.end_lineno or 0
         return range(self.statement.lineno, max(last, self.line) + 1)
 
     @functools.cached_property

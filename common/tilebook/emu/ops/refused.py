@@ -18,7 +18,7 @@ _ADVICE = {
     ("experimental.online_softmax", "experimental.online_softmax_update"): (
         f"{ONLY_ON_950} There, use amax, exp and sum, as samples/attention does."
     ),
-    ("uniform", "normal"): "Draw the numbers with PyTorch, and pass them as an argument.",
+    ("uniform", "normal"): f"{ONLY_ON_950} There, draw the numbers with PyTorch, and pass them as an argument.",
 }
 
 

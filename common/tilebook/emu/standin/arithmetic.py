@@ -39,4 +39,9 @@ def _uniform(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     return x.uniform_(*args, **kwargs) if x.is_floating_point() else x.copy_(x.float().uniform_(*args, **kwargs))
 
 
-_OWN = {aten.mm.default: _matmul, aten.bmm.default: _matmul, aten.topk.default: _topk, aten.uniform_.default: _uniform}
+_OWN: dict[Any, Any] = {
+    aten.mm.default: _matmul,
+    aten.bmm.default: _matmul,
+    aten.topk.default: _topk,
+    aten.uniform_.default: _uniform,
+}

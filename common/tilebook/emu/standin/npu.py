@@ -64,7 +64,7 @@ class Npu(types.ModuleType):
             found = " and ".join(sorted(map(str, devices)))
             raise RuntimeError(f"Expected all tensors to be on the same device, but {op} found {found}.")
         source = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
-        target = kwargs.get("device") or (args[0].device if op is aten.copy_.default else source)
+        target: Any = kwargs.get("device") or (args[0].device if op is aten.copy_.default else source)
         if source and (target.type == "cpu" or op is aten._local_scalar_dense.default):
             self.read_back(source)
         if target.type == "npu" and "device" in kwargs:

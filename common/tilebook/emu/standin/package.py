@@ -8,6 +8,7 @@ import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils import backend_registration
@@ -56,6 +57,7 @@ def is_filled(host: torch.Tensor) -> bool:
     return isinstance(npu, Npu) and host.untyped_storage() in npu.filled
 
 
+@tensor.untraced
 def submit(launch: Callable[[tuple[Any, ...]], None], args: Sequence[Any]) -> None:
     """Call `launch` with the host tensors behind a kernel's `args`: now, or at each replay of a graph in capture."""
     if not any(isinstance(arg, tensor.NpuTensor) for arg in args):
@@ -78,7 +80,8 @@ def stand_in(devices: int = 1) -> Iterator[None]:
     install(npu, torch_npu)
     sys.modules["torch_npu"] = torch_npu
     try:
-        yield
+        with mock.patch.object(torch.Tensor, "pin_memory", lambda self, device=None: self.clone()):  # for DataLoader
+            yield
     finally:
         npu.count = 0
         for name in ("torch_npu", "torch_npu.npu"):

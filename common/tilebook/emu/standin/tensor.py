@@ -1,11 +1,27 @@
 """Tensors on the stand-in NPU. PyTorch hands each of their operators to `torch.npu.run`."""
 
 import copy
+import functools
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 aten = torch.ops.aten
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep torch.compile out of `function`, without the seconds that it takes to import the compiler."""
+    disabled: list[Callable[..., Any]] = []
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not disabled and hasattr(sys.modules.get("torch._dynamo"), "disable"):
+            disabled.append(torch.compiler.disable(function))
+        return (disabled[0] if disabled else function)(*args, **kwargs)
+
+    return call
 
 
 class NpuTensor(torch.Tensor):
@@ -16,12 +32,18 @@ class NpuTensor(torch.Tensor):
     def __new__(cls, host: torch.Tensor, index: int) -> "NpuTensor":
         with torch.inference_mode(host.is_inference()):  # a view must be of the same sort as its base
             self = torch.Tensor._make_wrapper_subclass(
-                cls, host.shape, host.stride(), host.storage_offset(), dtype=host.dtype, device=f"npu:{index}"
+                cls,
+                host.shape,
+                host.stride(),
+                host.storage_offset(),
+                dtype=host.dtype,
+                device=torch.device("npu", index),
             )
         self.host = host
         return self
 
     @classmethod
+    @untraced
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if op.namespace != "aten":  # a library's operator has a kernel of its own, which must see the npu tensors
@@ -43,7 +65,7 @@ class NpuTensor(torch.Tensor):
         return self.detach()
 
     @data.setter
-    def data(self, other: "NpuTensor") -> None:
+    def data(self, other: Any) -> None:
         torch.Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
         self.host = other.host
 
@@ -74,6 +96,7 @@ class NpuTensor(torch.Tensor):
         return self.host.__reduce_ex__(protocol)
 
 
+@untraced
 def dispatch(op: Any, *args: Any, **kwargs: Any) -> Any:
     return torch.npu.run(op, args, kwargs)  # type: ignore[attr-defined]
 
