@@ -36,7 +36,11 @@ def ffn_kernel(
     tiling: Tiling,
 ):
     tokens, hidden = x.shape
-    pypto.set_pass_options(cube_nbuffer_setting={-1: tiling.merge}, cube_l1_reuse_setting={-1: 1})
+    is_fp16 = x.dtype == pypto.DT_FP16
+    # If nothing follows the last product, the cube unit rounds it and stores it straight into `out`.
+    y_dtype = pypto.DT_FP32 if is_fp16 or form.down_bias or form.residual != "none" else out.dtype
+    # The keys count the kinds of cube task in order: up and gate are the first, and -1 is any other.
+    pypto.set_pass_options(cube_nbuffer_setting={0: tiling.merge, -1: 1}, cube_l1_reuse_setting={-1: 1})
     merge_tiles(tiling.vector_merge)
 
     for row in pypto.loop(0, tokens, tiling.rows):
@@ -50,41 +54,43 @@ def ffn_kernel(
             normed = normed + on_each_row(norm_bias, block)
         operand = for_cube(normed, x.dtype)
 
-        u = project(operand, up, form.by_rows, tiling.inner_columns, tiling, up_bias if form.up_bias else None)
-        h = activate(to_fp32(u), form.activation)
+        u = project(operand, up, form.by_rows, tiling.inner_columns, tiling)
+        u = u + on_each_row(up_bias, u) if form.up_bias else to_fp32(u)
+        h = activate(u, form.activation)
         if form.gate:
-            g = project(
-                operand, gate, form.by_rows, tiling.inner_columns, tiling, gate_bias if form.gate_bias else None
-            )
+            g = project(operand, gate, form.by_rows, tiling.inner_columns, tiling)
+            if form.gate_bias:
+                g = g + on_each_row(gate_bias, g)
+            elif keeping:
+                g = to_fp32(g)
             h = h * g
         if keeping:  # for the backward pass
             pypto.assemble(from_fp32(u, x.dtype), [row, 0], kept_up)
             if form.gate:
                 pypto.assemble(from_fp32(g, x.dtype), [row, 0], kept_gate)
-        if x.dtype == pypto.DT_FP16:  # h may be past 65,504 where the result is not, so such rows are scaled down
+        if is_fp16:  # h may be past 65,504 where the result is not, so such rows are scaled down
             pypto.set_vec_tile_shapes(*tile_of_rows(form.inner, tiling))
             scale = fp16_scale(h)
             h = h / scale
 
-        y = project(from_fp32(h, x.dtype), down, form.by_rows, tiling.hidden_columns, tiling)
-        if x.dtype == pypto.DT_FP16:
+        y = project(from_fp32(h, x.dtype), down, form.by_rows, tiling.hidden_columns, tiling, y_dtype)
+        if is_fp16:
             y = y * scale
         if form.down_bias:
             y = y + on_each_row(down_bias, y)
         if form.residual != "none":
             y = y * form.alpha + to_fp32(block if form.residual == "input" else normed) * form.beta
-        pypto.assemble(from_fp32(y, out.dtype), [row, 0], out)
+        pypto.assemble(y if y.dtype == out.dtype else from_fp32(y, out.dtype), [row, 0], out)
 
 
 def project(
-    a: pypto.Tensor, weight: pypto.Tensor, b_trans: bool, columns: int, tiling: Tiling, bias: pypto.Tensor | None = None
+    a: pypto.Tensor, weight: pypto.Tensor, b_trans: bool, columns: int, tiling: Tiling, dtype: Any = pypto.DT_FP32
 ) -> pypto.Tensor:
-    """a @ weight + bias, summed in fp32 on the cube unit. The vector tiles that follow line up with the cube's."""
+    """a @ weight, summed in fp32 on the cube unit. The vector tiles that follow line up with the cube's."""
     depths = cube_depths(tiling.rows, columns, a.shape[1], pypto.bytes_of(a.dtype), tiling.l1_kb)
     pypto.set_cube_tile_shapes([tiling.rows] * 2, depths, [columns] * 2)
     pypto.set_vec_tile_shapes(*tile_after_cube(columns, tiling))
-    product = pypto.matmul(a, weight, pypto.DT_FP32, b_trans=b_trans)
-    return product if bias is None else product + on_each_row(bias, product)
+    return pypto.matmul(a, weight, dtype, b_trans=b_trans)
 
 
 def for_cube(block: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:

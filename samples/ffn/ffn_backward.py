@@ -42,7 +42,7 @@ def ffn_backward_kernel(
     tiling: Tiling,
 ):
     tokens, hidden = x.shape
-    pypto.set_pass_options(cube_nbuffer_setting={-1: tiling.merge}, cube_l1_reuse_setting={-1: 1})
+    pypto.set_pass_options(cube_nbuffer_setting={0: tiling.merge, -1: 1}, cube_l1_reuse_setting={-1: 1})
     merge_tiles(tiling.vector_merge)
 
     for row in pypto.loop(0, tokens, tiling.rows):

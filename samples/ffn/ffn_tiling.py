@@ -12,7 +12,7 @@ class Tiling:
     rows: int  # tokens in one loop iteration, and in one cube tile
     inner_columns: int  # of the cube tile, in a product that is as wide as the inner layer
     hidden_columns: int
-    merge: int  # cube tiles in one task
+    merge: int  # cube tiles in one task, in those first products
     l1_kb: int  # what one load of each operand takes, together
     vector_elements: int  # in a vector tile
     vector_merge: int
@@ -39,7 +39,7 @@ def choose_tiling(tokens: int, hidden: int, inner: int, projections: int, dtype:
 def tilings(tokens: int, products: list[tuple[int, int, int]], dtype: torch.dtype, elements: int) -> Space[Tiling]:
     """Each of `products` is a depth, a width and a count. Those as wide as the inner layer come first."""
     wide, narrow = cube_tilings(tokens, products, dtype.itemsize)
-    vector_merge = ceil_div(wide.rows * wide.tile_columns, elements) * wide.merge  # a vector task for each cube task
+    vector_merge = ceil_div(wide.rows * wide.tile_columns, elements)  # a vector task for each cube tile
     rule = Tiling(wide.rows, wide.tile_columns, narrow.tile_columns, wide.merge, L1_KB, elements, vector_merge)
 
     def fits(t: Tiling) -> bool:

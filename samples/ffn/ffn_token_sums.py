@@ -9,7 +9,7 @@ import torch
 from tilebook.tiles import CubeTiling, Space, cube_depths, depth_block, from_fp32, merge_tiles, spread_matmul, tunable
 
 
-@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
+@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU, "stitch_function_max_num": 120})
 def token_sum_kernel(
     a: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),
     b: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),

@@ -32,7 +32,7 @@ class Form:
     start: str  # what the sum starts at: "zero", a "bias" for every row, or the "total" of earlier launches
 
 
-@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
+@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU, "stitch_function_max_num": 120})
 def general_kernel(
     a: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC]),
     b: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC]),

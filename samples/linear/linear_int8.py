@@ -23,7 +23,8 @@ from .linear_general import as_stored, view_of
 VECTOR_ROWS = 32  # of a vector tile, which is as wide as a cube tile, so that it waits for that one alone
 
 
-@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
+# Only ten blocks that have temporaries are under way at once, unless this option allows more.
+@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU, "stitch_function_max_num": 120})
 def int8_kernel(
     x: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),
     weight: pypto.Tensor([pypto.STATIC, pypto.STATIC]),

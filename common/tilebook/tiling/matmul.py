@@ -15,6 +15,7 @@ _WIDEST = 256  # columns of a result tile: the buffer for its bias holds no more
 _MOST_MERGED = 8
 _DEEPEST_BLOCK = 8192
 _MOST_STEPS = 512  # multiplications in a block, or in a task if that is more. The compiler unrolls them all.
+_MOST_RESULTS = 2**18  # likewise. Results that pass to the vector cores take memory for every block under way.
 # Every tiling is a compile, so a width has one for each of these row counts, and a call takes the best of them.
 _ROW_COUNTS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 4096, 16384)
 # What a load and a task cost beyond their work, as the bytes that a core could have loaded in that time.
@@ -48,14 +49,15 @@ def cube_depths(tile_rows: int, tile_columns: int, depth: int, itemsize: int, l1
     align = _alignment(itemsize)
     depth, left_bytes, right_bytes = round_up(depth, align), tile_rows * itemsize, tile_columns * itemsize
     longest = min(depth, chip.L0_OPERAND_BYTES // 2 // max(left_bytes, right_bytes) // align * align)
-    choices = []
+    room, choices = l1_kb * chip.KB, []
     for step in range(longest, longest // 2, -align):
-        for times in 1, 2, 4, 8:  # the narrower operand's load may be deeper, by a whole multiple
-            left_step, right_step = (times * step, step) if tile_rows <= tile_columns else (step, times * step)
-            most = min(l1_kb * chip.KB // (left_step * left_bytes + right_step * right_bytes), ceil_div(depth, step))
-            for steps in range(most, 0, -1):
-                left, right = (min(steps * each, round_up(depth, step)) for each in (left_step, right_step))
-                if _stay_in_l1(left, right, left_bytes, right_bytes, depth):
+        whole = round_up(depth, step)
+        # PyPTO wants the deeper load to be a multiple of the other, or the whole depth.
+        for times in (1, 1), (2, 1), (4, 1), (1, 2), (1, 4), (whole, 1):
+            for load in range(min(whole, room // max(left_bytes, right_bytes) // step * step), 0, -step):
+                left, right = min(times[0] * load, whole), min(times[1] * load, whole)
+                fits = left * left_bytes + right * right_bytes <= room
+                if fits and _stay_in_l1(left, right, left_bytes, right_bytes, depth):
                     choices.append((ceil_div(depth, left) + ceil_div(depth, right), -step, left, right))
                     break
     _, step, left, right = min(choices)
@@ -70,6 +72,8 @@ def _stay_in_l1(left: int, right: int, left_bytes: int, right_bytes: int, depth:
     first, second = left * left_bytes, right * right_bytes
     if first + second + max(first, second) < chip.L1_BYTES:
         return True
+    if left >= depth:  # it is loaded once, and never moves
+        return first + second < chip.L1_BYTES
     if not second <= first <= chip.L1_BYTES // 2:
         return False
     if depth % left == depth % right == 0:
@@ -111,7 +115,7 @@ def cube_tile_fits(tile_rows: int, tile_columns: int, itemsize: int, l1_kb: int)
 
 
 def cube_tilings(rows: int, products: Sequence[Product], itemsize: int) -> tuple[CubeTiling, ...]:
-    """A tiling for each of one kernel's products. They agree in `tile_rows` and `merge`.
+    """A tiling for each of one kernel's products. They agree in `tile_rows`.
 
     Loads bound a product. A square tile loads the least for its work, but only tiles that come out even among the
     cores keep them all busy. So the rule tries every size, and counts what the busiest core loads.
@@ -128,17 +132,16 @@ def cube_tilings(rows: int, products: Sequence[Product], itemsize: int) -> tuple
 def _few_tilings(products: tuple[Product, ...], itemsize: int, cores: int) -> list[tuple[CubeTiling, ...]]:
     sizes = range(_alignment(itemsize), _WIDEST + 1, _alignment(itemsize))
 
-    def best_columns(rows: int, tile_rows: int, merge: int, product: Product) -> tuple[int, CubeTiling]:
-        tilings = [CubeTiling(tile_rows, n, merge, 1) for n in sizes if cube_tile_fits(tile_rows, n, itemsize, L1_KB)]
+    def best_for(rows: int, tile_rows: int, product: Product) -> tuple[int, CubeTiling]:
+        # A product that waits for another has short tasks, so that those that are ready fill the gaps.
+        merges = range(1, _MOST_MERGED + 1 if product is products[0] else 2)
+        widths = [n for n in sizes if cube_tile_fits(tile_rows, n, itemsize, L1_KB)]
+        tilings = [CubeTiling(tile_rows, n, merge, 1) for merge in merges for n in widths]
         return min(((_busiest_core(t, rows, product, itemsize, cores), t) for t in tilings), key=lambda pair: pair[0])
 
     def best(rows: int) -> tuple[CubeTiling, ...]:
         heights = [m for m in sizes if rows // 4 <= m < rows + sizes[0] or 128 <= m <= rows]
-        choices = [
-            [best_columns(rows, tile_rows, merge, product) for product in products]
-            for tile_rows in heights
-            for merge in range(1, _MOST_MERGED + 1)
-        ]
+        choices = [[best_for(rows, tile_rows, product) for product in products] for tile_rows in heights]
         chosen = min(choices, key=lambda choice: sum(cost for cost, _ in choice))
         return tuple(_in_equal_blocks(t, p, itemsize) for (_, t), p in zip(chosen, products, strict=True))
 
@@ -162,9 +165,9 @@ def _tile_cost(tile_rows: int, tile_columns: int, depth: int, itemsize: int) -> 
 def _in_equal_blocks(tiling: CubeTiling, product: Product, itemsize: int) -> CubeTiling:
     depth, width, _ = product
     step = cube_depths(tiling.tile_rows, tiling.tile_columns, depth, itemsize, L1_KB)[0]
-    most = max(_MOST_STEPS // (ceil_div(depth, step) * tiling.merge), 1)
+    most = min(_MOST_STEPS // (ceil_div(depth, step) * tiling.merge), _MOST_RESULTS // (tiling.rows * tiling.columns))
     in_a_row = ceil_div(width, tiling.columns)
-    return dataclasses.replace(tiling, tasks=max(n for n in range(1, most + 1) if in_a_row % n == 0))
+    return dataclasses.replace(tiling, tasks=max((n for n in range(1, most + 1) if in_a_row % n == 0), default=1))
 
 
 def _alignment(itemsize: int) -> int:
