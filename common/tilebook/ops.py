@@ -15,7 +15,6 @@ from tilebook.runtime.record import track
 
 __all__ = ["Plan", "ffn", "geglu", "gelu", "linspace", "load", "prelu", "silu", "softmax", "swiglu", "track"]
 __all__ += ["linear", "quant_linear", "rms_norm"]
-__all__ += ["linear", "quant_linear"]
 __all__ += ["rope"]
 __all__ += ["attention", "paged_attention", "write_kv_cache"]
 

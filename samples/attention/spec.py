@@ -118,18 +118,23 @@ def growing(k: Tensor) -> Tensor:
 
 
 HALF_FIRST = (float16, bfloat16, float32)
+FAR_BELOW_ZERO: dict[str, Any] = {"q": lambda q: q / 99 + 300, "k": lambda k: k / 99 - 300}  # for the scores
 IN_EMU: dict[str, Any] = {"quick": True, "compiled": False}
 
 # EDIT: the cases. The quick ones make the default run.
 CASES = [
+    Case("decode", (2, 1, 6, 24), keys=1100, kv_heads=2, causal=True, k=heads_first, dtypes=HALF_FIRST, quick=True),
     Case("prefill", (1, 150, 2, 24), keys=171, kv_heads=1, causal=True, dtypes=HALF_FIRST, quick=True),
-    Case("decode", (2, 1, 6, 40), keys=1100, kv_heads=2, causal=True, k=heads_first, dtypes=HALF_FIRST, quick=True),
+    Case("prompt", (2, 45, 2, 16), causal=True, **IN_EMU),
     Case("grouped", (2, 45, 6, 20), keys=150, kv_heads=2, causal=True, v=heads_first, scale=-0.2, **IN_EMU),
-    Case("no_mask", (2, 37, 2, 16), keys=101, q=heads_first, dtypes=(bfloat16, float32, float16), **IN_EMU),
+    Case("no_mask", (2, 37, 4, 20), keys=101, kv_heads=2, q=heads_first, scale=0.4, **IN_EMU),
+    Case("no_mask_top_changes", (1, 20, 1, 16), keys=110, k=lambda k: growing(k).roll(55, 1), **IN_EMU),
     Case("more_queries_than_keys", (2, 70, 2, 8), keys=37, causal=True, **IN_EMU),
+    Case("few_keys", (1, 5, 1, 8), keys=2, dtypes=(bfloat16, float32, float16), **IN_EMU),
     Case("top_rises", (1, 40, 1, 16), keys=110, causal=True, k=growing, **IN_EMU),
     Case("top_falls", (1, 40, 1, 16), keys=110, causal=True, k=lambda k: growing(k).flip(1), **IN_EMU),
-    Case("far_below_zero", (1, 20, 1, 8), causal=True, q=lambda q: q / 99 + 300, k=lambda k: k / 99 - 300, **IN_EMU),
+    Case("far_below_zero", (1, 20, 1, 8), keys=70, causal=True, **FAR_BELOW_ZERO, **IN_EMU),
+    Case("no_mask_far_below_zero", (1, 3, 1, 8), keys=70, **FAR_BELOW_ZERO, **IN_EMU),
     Case("no_keys", (2, 3, 2, 8), keys=0, **IN_EMU),
     Case("no_queries", (2, 0, 2, 8), keys=3),
     Case("empty_batch", (0, 3, 2, 8)),
@@ -137,7 +142,7 @@ CASES = [
     Case("largest_head", (1, 19, 2, 256), keys=530, kv_heads=1, causal=True),
     Case("many_heads_share", (1, 1, 71, 64), keys=90, kv_heads=1),
     Case("strided", (2, 20, 2, 32), causal=True, k=lambda k: k[:1].expand_as(k), v=lambda v: v.mT.contiguous().mT),
-    Case("long", (1, 1100, 32, 128), kv_heads=8, causal=True, dtypes=[bfloat16]),
+    Case("long", (1, 1100, 16, 256), kv_heads=4, causal=True, dtypes=[bfloat16]),
 ]
 BENCHMARKS = [
     Case("llama_prefill", (4, 1024, 32, 128), kv_heads=8, causal=True, dtypes=[float16], only="ascend", cann_us=389.7),
