@@ -16,9 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from emu.support import run
+from emu.support import load, run
 from tilebook.ascend import sim
-from tilebook.emu import KernelFault, host_kernels, run_kernel, syntax
+from tilebook.emu import KernelFault, cost_model, host_kernels, run_kernel, syntax
 from tilebook.emu.faults import Site
 from tilebook.emu.writes import Write, WriteLog
 from tilebook.errors import SetupError, UnsupportedError
@@ -247,6 +247,23 @@ def test_the_blocks_own_error_is_not_hidden_by_a_gap():
     with pytest.raises(ZeroDivisionError), host_kernels():
         copy_rows(X, torch.empty_like(X), 0, 1)
         raise ZeroDivisionError
+
+
+@pytest.mark.parametrize(
+    ("mode", "comment", "wanted"),
+    [("SIM", "CostModelSimulationOutput", 1), ("NPU", "CostModelSimulationOutput", 0), ("SIM", "", 0)],
+)
+def test_the_cost_model_runs_for_a_script_that_reads_its_files(mode, comment, wanted, tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr(cost_model, "run", lambda *call: calls.append(call))
+    kernel = load(
+        tmp_path,
+        f"import pypto  # {comment}\n@pypto.frontend.jit(runtime_options={{'run_mode': pypto.RunMode.{mode}}})\n"
+        "def kernel(x: pypto.Tensor(), out: pypto.Tensor()):\n    out[:] = x + x\n",
+    )
+    with host_kernels():
+        kernel(X, out := torch.empty_like(X))
+    assert len(calls) == wanted and torch.equal(out, 2 * X)
 
 
 def test_npu_is_no_host_mode():

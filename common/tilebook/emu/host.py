@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from tilebook.ascend import private, sim
@@ -55,22 +55,23 @@ def host_kernels(
             raise UnsupportedError(f"{graph.site}: only `--run_mode emu` runs a kernel built by pypto.function.")
         ledger.add(graph.launch(args))
 
-    def submit(run: Callable[..., None], *args: Any) -> None:
-        """`args` ends with the call's own."""
-
+    def submit(run: Callable[[tuple[Any, ...]], None], args: Sequence[Any]) -> None:
         def noting_failure(hosts: tuple[Any, ...]) -> None:
             try:
-                run(*args[:-1], hosts)
+                run(hosts)
             except TilebookError as error:
                 failures.append(error)
                 raise
 
-        standin.submit(noting_failure, args[-1])
+        standin.submit(noting_failure, args)
+
+    def handler(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        submit(functools.partial(run_jit, kernel, kwargs), args)
 
     with (
         policy.applied(ignore, strict),
-        whole_language(functools.partial(submit, run_graph)),
-        private.intercept(lambda kernel, args, kwargs: submit(run_jit, kernel, kwargs, args), all_threads=True),
+        whole_language(lambda graph, args: submit(functools.partial(run_graph, graph), args)),
+        private.intercept(handler, all_threads=True),
     ):
         yield failures
     if not allow_partial and (gaps := ledger.gaps()):

@@ -18,6 +18,7 @@ from tilebook.emu.ops import (  # noqa: F401
     reductions,
     refused,
     settings,
+    views,
 )
 from tilebook.emu.tile import OPERATIONS
 

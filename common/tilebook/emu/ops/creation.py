@@ -8,7 +8,7 @@ import torch
 
 from tilebook.emu.faults import here
 from tilebook.emu.ops.base import constants, number_of, operation, rounded, stands_for
-from tilebook.emu.ops.memory import valid_extent
+from tilebook.emu.ops.views import valid_extent
 from tilebook.emu.scalar import Scalar, value_of
 from tilebook.emu.state import warn
 from tilebook.emu.tile import OPERATIONS, Junk, Tile, torch_dtype

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tilebook.emu import releases
-from tilebook.emu.ops import base, elementwise, indexing, layout, memory, reductions
+from tilebook.emu.ops import base, elementwise, indexing, layout, memory, reductions, views
 from tilebook.emu.ops.base import fitted, spread
 from tilebook.emu.ops.elementwise import pointwise
 from tilebook.emu.tile import Tile, torch_dtype
@@ -69,13 +69,13 @@ def _dequantize(x: Tile, scale: Tile, otype: Any, axis: int, zero_points: Tile |
 
 def _pack(x: Tile) -> Tile:
     whole = fitted(x, x.static, "pack takes all", "fill the tail with pypto.fillpad first.")
-    return memory.reinterpret(Tile(whole.data.flatten(), None, spread([whole], torch.flatten)), torch.uint8)
+    return views.reinterpret(Tile(whole.data.flatten(), None, spread([whole], torch.flatten)), torch.uint8)
 
 
 def _atomic_add(src: Tile, offsets: Sequence[Any], dst: Tile) -> None:
     """Sums commute, so iterations may meet here, and what they do not reach keeps its value."""
     base.read(src)
-    before = memory.view(dst, src.static, offsets, valid_shape=src.data.shape)
+    before = views.view(dst, src.static, offsets, valid_shape=src.data.shape)
     memory.store(dst, elementwise.binary("atomic_add", torch.add, src, before), offsets, whole=True, may_race=True)
     dst.scattered = True
 
@@ -86,5 +86,5 @@ _operation("axpy_", _axpy)
 _operation("quantize", _quantize)
 _operation("dequantize", _dequantize)
 _operation("pack", _pack)
-_operation("unpack", lambda x, dtype: memory.reinterpret(x, torch_dtype(dtype)))
+_operation("unpack", lambda x, dtype: views.reinterpret(x, torch_dtype(dtype)))
 _operation("atomic_add", _atomic_add, reads_all=False)

@@ -9,7 +9,7 @@ import torch
 from tilebook.emu.alias import Alias
 from tilebook.emu.ops.base import constants, fitted, mask_of, misuse, operation, read, spread
 from tilebook.emu.ops.elementwise import require_one_axis
-from tilebook.emu.ops.memory import valid_extent
+from tilebook.emu.ops.views import valid_extent
 from tilebook.emu.scalar import Scalar, value_of
 from tilebook.emu.state import warn
 from tilebook.emu.tile import Tile

@@ -1,4 +1,4 @@
-"""Views, assembles and moves: where values leave and enter memory, and so where most faults show."""
+"""Assembles and moves: where values enter memory, and so where most faults show."""
 
 import functools
 from collections.abc import Sequence
@@ -8,77 +8,12 @@ import torch
 
 from tilebook.emu import alias, fullness
 from tilebook.emu.faults import Site, fault, here
-from tilebook.emu.ops.base import constants, fitted, mask_of, misuse, operation, read, rounded
+from tilebook.emu.ops.base import fitted, mask_of, misuse, operation, read, rounded
+from tilebook.emu.ops.views import TAIL_FIX, check_offsets_from_data, overruns, view
 from tilebook.emu.scalar import FROM_DATA, Scalar, sources_of, value_of
 from tilebook.emu.state import current, warn
-from tilebook.emu.tile import Junk, Tile, torch_dtype
+from tilebook.emu.tile import Junk, Tile
 from tilebook.emu.writes import Box, Write, WriteLog, box_at, describe
-
-_TAIL_FIX = "give the last tile its true size, as in `valid_shape=[(rows - start).min(TILE), ...]`."
-
-
-def valid_extent(valid_shape: Sequence[Any] | None, shape: Sequence[int]) -> list[int]:
-    valid = [value_of(n) for n in valid_shape] if valid_shape else list(shape)
-    if len(valid) == len(shape) and all(0 <= n <= size for n, size in zip(valid, shape, strict=True)):
-        return valid
-    problem = f"valid_shape {valid} does not lie between 0 and the shape {list(shape)}."
-    fix = "clamp it, as in `(rows - start).min(TILE).max(0)`."
-    if len(valid) != len(shape) or min(valid) < 0:
-        raise fault("bounds", problem, fix)
-    warn("bounds", f"{problem} That is safe only in an operation that PyPTO cuts into tiles.", fix)
-    return list(map(min, valid, shape))
-
-
-@operation("view", reads_all=False)
-def view(source: Tile, shape: Any = None, offsets: Any = None, *, valid_shape: Any = None, dtype: Any = None) -> Tile:
-    if dtype is not None:
-        return reinterpret(source, torch_dtype(dtype))
-    given, shape, offsets = offsets, constants(shape), [value_of(n) for n in offsets]
-    if not len(shape) == len(offsets) == source.dim:
-        raise misuse(f"a view of {source.label} needs {source.dim} sizes and offsets, not {shape} and {offsets}.")
-    there = [max(0, min(n, size - start)) for n, size, start in zip(shape, source.data.shape, offsets, strict=True)]
-    valid = valid_extent(valid_shape, shape) if valid_shape else there
-    box = box_at(offsets, valid)
-    if min(offsets) < 0 or (all(valid) and _overruns(box, source)):
-        _check_offsets_from_data(given, source)
-        problem = f"this view reads {describe(box)} of {source.label}, whose shape is {list(source.static)}."
-        raise fault("bounds", problem, _TAIL_FIX)
-    if not valid_shape and any(start >= size for start, size in zip(offsets, source.static, strict=True)):
-        _check_offsets_from_data(given, source)
-        problem = f"this view starts at {offsets}, outside {source.label} of shape {list(source.static)}."
-        warn("bounds", problem, "end the loop at `(rows + TILE - 1) // TILE`.")
-    read(source, box)
-    fullness.note(source, valid, shape, written=False)
-    data, junk = source.data[box], source.junk and source.junk.at(source.junk.mask[box].clone())
-    if source.is_written:
-        data = data.clone()  # cheaper than copying the whole tensor at its next write
-    else:
-        source.shared = True
-    result = fitted(Tile(data, shape, junk), valid, "this view takes", "pass on the valid shape of its source.")
-    result.view_of, result.format = source.view_of or source, source.format
-    return result
-
-
-def _overruns(box: Box, tile: Tile) -> bool:
-    return any(side.start < 0 or side.stop > size for side, size in zip(box, tile.static, strict=True))
-
-
-def _check_offsets_from_data(offsets: Sequence[Any], tile: Tile) -> None:
-    for axis, (offset, size) in enumerate(zip(offsets, tile.static, strict=True)):
-        if sources_of(offset) & FROM_DATA and not 0 <= offset.value < size:
-            problem = (
-                f"the offset {offset}, which comes from a tensor's values, is outside axis {axis} of {tile.label}, "
-                f"whose shape is {list(tile.static)}."
-            )
-            fix = "keep that tensor's values in range, or skip the unused ones; the chip does not check."
-            raise fault("bounds", problem, fix)
-
-
-def reinterpret(source: Tile, dtype: torch.dtype) -> Tile:
-    read(source)
-    old, new = source.data.element_size(), dtype.itemsize
-    junk = source.junk and source.junk.at(source.junk.mask.repeat_interleave(old, -1).unflatten(-1, (-1, new)).any(-1))
-    return Tile(source.data.contiguous().view(dtype), (*source.static[:-1], source.static[-1] * old // new), junk)
 
 
 @operation("assemble", reads_all=False)
@@ -193,20 +128,20 @@ def store(target: Tile, value: Tile, given: Sequence[Any], whole: bool = False, 
         raise misuse(
             f"{target.label} has {target.dim} axes, but the value has {value.dim} and the offsets are {offsets}."
         )
-    if value.junk and (target.home is not None or _overruns(box_at(offsets, value.data.shape), target)):
+    if value.junk and (target.home is not None or overruns(box_at(offsets, value.data.shape), target)):
         value = _narrowed(value, value.junk)
     fullness.note(target, value.data.shape, value.static, written=True)
     if not value.data.numel():
         target.blank = False  # its elements are still followed as unwritten
         return
     box = box_at(offsets, value.data.shape)
-    if _overruns(box, target):
-        _check_offsets_from_data(given, target)
+    if overruns(box, target):
+        check_offsets_from_data(given, target)
         if value.junk and value.junk.kind == "padding":  # the line that took it in is the one to mend
             require_clean(value, f"past the end of {target.label}")
         problem = f"this writes {describe(box)} of {target.label}, whose shape is {list(target.static)}."
         start_fix = "name the start, as in `out[0:n]`: PyPTO counts `out[:n] = ...` back from the end of `out`."
-        raise fault("bounds", problem, start_fix if min(offsets) < 0 else _TAIL_FIX)
+        raise fault("bounds", problem, start_fix if min(offsets) < 0 else TAIL_FIX)
     if target.home is not None:
         require_clean(value, target.label)
     make_writable(target)
