@@ -7,7 +7,7 @@ import torch
 
 from tilebook.ascend import costmodel
 from tilebook.ascend.compiler import KernelCall
-from tilebook.tiles import Tiling, to_fp32
+from tilebook.tiles import Tiling, merge_tiles, to_fp32
 
 ROWS, WIDTH = 2048, 2048
 STEPS = [
@@ -29,7 +29,7 @@ def softmax(
     combine: bool,
 ):
     pypto.experimental.set_operation_options(combine_axis=combine)
-    pypto.set_pass_options(vec_nbuffer_setting={-2: 1, -1: tiling.merge})
+    merge_tiles(tiling.merge)
     pypto.set_vec_tile_shapes(tiling.tile_rows, tiling.tile_columns)
     for row in pypto.loop(0, x.shape[0], tiling.rows):
         shape, valid = [tiling.rows, WIDTH], [pypto.min(x.shape[0] - row, tiling.rows), WIDTH]

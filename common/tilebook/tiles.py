@@ -1,4 +1,4 @@
-"""Everything that a sample's PyPTO file needs, under one import. Each function here is a few lines to paste."""
+"""Everything that a sample's PyPTO file needs, under one import."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -24,30 +24,11 @@ from tilebook.tiling.space import Space, Tiling, ceil_div, round_up, spread_elem
 from tilebook.tiling.strides import as_matrices, as_rows, in_memory_order, split_rows
 
 __all__ = [
-    "Space", "Tiling", "UnsupportedError", "ceil_div", "chip", "from_fp32", "gelu", "in_memory_order", "merge_tiles",
-    "round_up", "split_rows", "spread_flat", "spread_rows", "to_fp32", "tunable",
-]  # fmt: skip
-__all__ += [
-    "L1_KB", "CubeTiling", "cube_depths", "cube_tile_fits", "cube_tilings", "depth_block", "on_each_row",
-    "spread_matmul",
-]  # fmt: skip
-__all__ += [
-    "Box",
-    "Budget",
-    "Cut",
-    "Grid",
-    "Place",
-    "as_boxes",
-    "as_matrices",
-    "as_rows",
-    "assemble_in_order",
-    "cut_box",
-    "not_before",
-    "spread_box",
-    "spread_elements",
-    "sum_levels",
-    "sum_rows",
-    "summed_into",
+    "L1_KB", "Box", "Budget", "CubeTiling", "Cut", "Grid", "Place", "Space", "Tiling", "UnsupportedError", "as_boxes",
+    "as_matrices", "as_rows", "assemble_in_order", "ceil_div", "chip", "cube_depths", "cube_tile_fits", "cube_tilings",
+    "cut_box", "depth_block", "from_fp32", "gelu", "in_memory_order", "merge_tiles", "not_before", "on_each_row",
+    "round_up", "split_rows", "spread_box", "spread_elements", "spread_flat", "spread_matmul", "spread_rows",
+    "sum_levels", "sum_rows", "summed_into", "to_fp32", "tunable",
 ]  # fmt: skip
 
 _SUMMED_ROWS, _SUMMED_COLUMNS = 128, 128  # the largest tile that sum takes

@@ -33,7 +33,7 @@ def any_layout_kernel(
     """x is read once, or twice if a row is longer than a tile."""
     grid, width = Grid(cut, out.shape), weight.shape[cut.axis]
     pypto.set_vec_tile_shapes(*cut.tile)
-    merge_tiles(cut.merge if not cut.in_pieces else cut.run * cut.merge)
+    merge_tiles(cut.run * cut.merge)
 
     partials = scan(x, cut, out.shape, width) if cut.in_pieces else []
     for block in pypto.loop(grid.blocks, submit_before_loop=cut.in_pieces, unroll_list=[cut.merge]):
@@ -42,7 +42,7 @@ def any_layout_kernel(
         for tile in grid.tiles(block):
             values = to_fp32(pypto.view(x, tile.shape, tile.source, valid_shape=tile.valid))
             rms = summary[0] if cut.in_pieces else root_mean_square(values, grid.axis, width, eps, x.dtype)
-            y = values / rms * weights_of(weight, grid, tile)
+            y = values / rms * weights_of(weight, grid, tile)  # EDIT: the formula.
             assemble_in_order(from_fp32(y, out.dtype), tile.at, out, cut.order)
 
 

@@ -22,6 +22,7 @@ from tilebook.tiles import (
 from .softmax_long import combine, scan
 
 
+# EDIT: the formula, in both kernels.
 @pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
 def any_axis_kernel(x: pypto.Tensor([pypto.DYNAMIC] * 4), out: pypto.Tensor([pypto.DYNAMIC] * 4), cut: Cut):
     """A tile holds the whole axis, so each element is read once. A block is one tile."""

@@ -7,7 +7,9 @@ import torch
 from torch import bfloat16, float16, float32, int8, int32, int64
 
 from tilebook.contract import catalog
+from tilebook.contract.backward import gradients_of
 from tilebook.contract.dtypes import FLOATS
+from tilebook.contract.operator import as_tuple
 from tilebook.contract.precision import ulp
 from tilebook.runtime import backend_for, call
 
@@ -27,6 +29,14 @@ class Mode:
         if name == "linspace":
             kwargs["device"] = self.device
         return call.call(operator, operator.bind(*args, **kwargs), self.name).cpu()
+
+    def gradients(self, name, *args):
+        """For an incoming gradient of ones, which has strides of 0 as that of a sum has."""
+        operator = catalog.shipped(SAMPLE_OF.get(name, name), name)
+        backward, arguments = gradients_of(operator), operator.bind(*args)
+        ones = args[0].new_ones(()).expand(args[0].shape)
+        found = call.call(backward, (backward.needed(arguments), ones, *arguments), self.name)
+        return [gradient.cpu() for gradient in as_tuple(found)]
 
 
 @pytest.fixture(params=["emu", "sim", "cuda"])
@@ -195,6 +205,45 @@ def test_prelu_keeps_special_values(run):
 
 def test_prelu_with_slopes_outside_0_to_1(run):
     expect(run("prelu", run.tensor([[-2, -2], [2, 2]]), run.tensor([-0.5, 3])), [[1, -6], [2, 2]], 0)
+
+
+def test_rms_norm_of_values_whose_squares_overflow(run):
+    got = run("rms_norm", run.tensor([3e19, -4e19, 0, 1e19]), run.tensor([1] * 4))
+    expect(got, [1.176697, -1.568929, 0, 0.392232])
+
+
+def test_an_fp32_weight_beside_a_16_bit_input(run):
+    got = run("rms_norm", run.tensor([1, 2, 3, 4], bfloat16), run.tensor([1] * 4))
+    assert (got.dtype, got.tolist()) == (bfloat16, [0.365234375, 0.73046875, 1.09375, 1.4609375])
+    # Were the weight rounded to bf16 first, this would be -3.
+    assert run("prelu", run.tensor([-3], bfloat16), run.tensor([1.0035])).tolist() == [-3.015625]
+
+
+def test_prelu_gradients_follow_dim_1(run):
+    grad_x, grad_weight = run.gradients("prelu", run.tensor([[[-1, -2], [-3, -4]]]), run.tensor([0.5, 2]))
+    expect(grad_x, [[[0.5, 0.5], [2, 2]]], 0)
+    expect(grad_weight, [-3, -7], 0)
+
+
+@pytest.mark.parametrize(("middle", "total"), [(0, -2), (nan, nan)])
+def test_prelu_gradients_at_zero_and_at_nan(run, middle, total):
+    grad_x, grad_weight = run.gradients("prelu", run.tensor([-2, middle, 3]), run.tensor([0.25]))
+    expect(grad_x, [0.25, 0.25, 1], 0)
+    expect(grad_weight, [total], 0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "slopes"),
+    [
+        (("silu",), [-0.01229426, -3.916192e-8]),
+        (("gelu", "none"), [-3.546871e-8, 0]),
+        (("gelu", "tanh"), [-7.709974e-10, 0]),
+    ],
+    ids=["silu", "gelu", "gelu_tanh"],
+)
+def test_activation_gradients_far_from_zero(run, arguments, slopes):
+    (got,) = run.gradients(arguments[0], run.tensor([-6, -20, -1e20, 1e20, 0]), *arguments[1:])
+    expect(got, [*slopes, 0, 1, 0.5], 2e-5)
 
 
 def layer_norm(run, row, dtype=float32):

@@ -7,11 +7,12 @@ import torch
 
 pytest.importorskip("pypto")
 
-from tilebook.check.verify import verify
+from tilebook.check import runner
 from tilebook.contract import catalog
 from tilebook.contract.operator import Case
 from tilebook.errors import UnsupportedError
 from tilebook.runtime import call
+from tilebook.runtime.estimate import copied_bytes
 from tilebook.runtime.sim import kernel_calls
 from tilebook.tiling import chip
 
@@ -47,6 +48,9 @@ LAUNCHES = {
     "softmax": lambda n: calls_on_meta("softmax", meta(n, 1000)),
     "long softmax": lambda n: calls_on_meta("softmax", meta(n % 9999 + 1, 50_257)),
     "swiglu": lambda n: calls_on_meta("swiglu", meta(n, 1001), meta(n, 1001)),
+    "inner softmax": lambda n: calls_on_meta("softmax", meta(n % 9999 + 1, 127, 257), 1),
+    "rms_norm": lambda n: calls_on_meta("rms_norm", meta(n, 576), meta(576)),
+    "packed swiglu": lambda n: calls_on_meta("swiglu", *meta(n % 65_536 + 1, 2 * 11008).chunk(2, -1)),
     "prelu": lambda n: calls_on_meta("prelu", meta(n, 16, 49), meta(16)),
     "linspace": lambda n: calls_on_meta("linspace", 0.5, n * 1.5, 1000 * n, device="meta"),
     "ffn": lambda n: calls_on_meta("ffn", meta(n, 2048), meta(5632, 2048), None, meta(2048, 5632), None),
@@ -82,11 +86,12 @@ def test_tensors_past_the_chips_limit_are_split(arguments):
     assert sum(launch.tensors[-1].numel() for launch in launches) == arguments[1].numel()
 
 
-@pytest.mark.parametrize("name", ["softmax", "swiglu", "prelu"])
+@pytest.mark.parametrize("name", ["softmax", "swiglu", "prelu", "rms_norm"])
 def test_the_pieces_of_a_split_tensor_are_right(name, monkeypatch):
     monkeypatch.setattr(chip, "MAX_ELEMENTS", 1000)
     (operator,) = catalog.select(name)
-    assert verify(operator, operator.arguments(Case("split", (9, 11, 37)), FP32), "emu").problem is None
+    case = Case("split", (9, 11, 37), **({"dim": 1} if name == "softmax" else {}))
+    assert runner.check(operator, case, FP32, "emu", torch.device("cpu"))["problem"] is None
 
 
 @pytest.mark.parametrize(
@@ -108,3 +113,30 @@ def test_what_the_chip_cannot_do_is_refused(arguments, options, message):
 def test_an_empty_output_launches_nothing():
     assert calls("softmax", (0, 5)) == []
     assert call.call(catalog.shipped("softmax"), (torch.empty(0, 5), -1), "sim").shape == (0, 5)
+
+
+def zeros(*shape):
+    return torch.zeros(shape, dtype=BF16)
+
+
+LAYOUTS = {
+    "transposed": zeros(40, 300).t(),
+    "transposed batch": zeros(3, 40, 50).mT,
+    "channels_last": zeros(2, 24, 5, 40).contiguous(memory_format=torch.channels_last),
+    "swapped heads": zeros(2, 9, 4, 64).transpose(1, 2),
+    "first half": zeros(2, 9, 128)[..., :64],
+    "second half": zeros(2, 9, 128)[..., 64:],
+    "every other row": zeros(20, 64)[::2],
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts_are_read_where_they_lie(layout):
+    x = LAYOUTS[layout]
+    uses = [("softmax", x, dim) for dim in range(x.dim())]
+    uses += [("rms_norm", x, zeros(x.shape[-1])), ("silu", x), ("swiglu", x, x), ("prelu", x, zeros(1))]
+    for name, *arguments in uses:
+        (launch,) = calls_on_meta(name, *arguments)
+        assert launch.tensors[0].untyped_storage().data_ptr() == x.untyped_storage().data_ptr(), name
+        (operator,) = catalog.select(name)
+        assert copied_bytes(operator, operator.bind(*arguments)) <= 0.05 * x.nbytes, name

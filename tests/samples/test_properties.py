@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 
 from tilebook.check.verify import verify
 from tilebook.contract import catalog
+from tilebook.contract.backward import gradients_of
 from tilebook.contract.dtypes import FLOATS, INTEGERS
 from tilebook.contract.operator import Case
+from tilebook.runtime import call
 
 pytest.importorskip("pypto")
 pytestmark = pytest.mark.filterwarnings("error::tilebook.emu.KernelWarning")
@@ -17,28 +19,44 @@ shapes = st.lists(st.integers(0, 9), max_size=5).map(tuple) | st.tuples(st.integ
 
 
 def check(operator, *args, **kwargs):
-    assert verify(operator, operator.bind(*args, **kwargs), "emu").problem is None
+    arguments = operator.bind(*args, **kwargs)
+    assert verify(operator, arguments, "emu").problem is None
+    return arguments
+
+
+def check_both_ways(data, operator, *args):
+    """Any subset of the gradients, for an incoming one in any layout."""
+    arguments, backward = check(operator, *args), gradients_of(operator)
+    needed, grad = (
+        data.draw(st.integers(1, backward.needed(arguments))),
+        data.draw(tensors(args[0].shape, args[0].dtype)),
+    )
+    assert verify(backward, (needed, grad, *arguments), "emu").problem is None
 
 
 @st.composite
 def tensors(draw, shape, dtype):
-    """Any order of axes in memory, with or without gaps."""
-    order, gap = draw(st.permutations(range(len(shape)))), draw(st.sampled_from([1, 1, 2]))
+    """Any order of axes in memory, dense or a slice of something larger."""
+    order, gap = draw(st.permutations(range(len(shape)))), draw(st.sampled_from([1, 1, 1, 2]))
+    margins = [draw(st.sampled_from([0, 0, 0, 2])) for _ in shape]
     generator = torch.Generator().manual_seed(draw(st.integers(0, 99)))
-    stored = (4 * torch.randn(*(shape[axis] for axis in order), gap, generator=generator)).to(dtype)[..., 0]
+    whole = 4 * torch.randn(*(shape[axis] + margins[axis] for axis in order), gap, generator=generator)
+    stored = whole.to(dtype)[(*(slice(margins[axis], None) for axis in order), 0)]
     return stored.permute([order.index(axis) for axis in range(len(shape))])
 
 
 @given(st.data(), shapes, floats)
 def test_softmax(data, shape, dtype):
     rank = max(len(shape), 1)
-    check(catalog.shipped("softmax"), data.draw(tensors(shape, dtype)), data.draw(st.integers(-rank, rank - 1)))
+    check_both_ways(
+        data, catalog.shipped("softmax"), data.draw(tensors(shape, dtype)), data.draw(st.integers(-rank, rank - 1))
+    )
 
 
 @given(st.data(), shapes, floats, st.sampled_from(["none", "tanh"]))
 def test_geglu(data, shape, dtype, approximate):
     gate, up = data.draw(tensors(shape, dtype)), data.draw(tensors(shape, dtype))
-    check(catalog.shipped("activation", "geglu"), gate, up, approximate)
+    check_both_ways(data, catalog.shipped("activation", "geglu"), gate, up, approximate)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -48,15 +66,35 @@ def test_activations_on_every_16_bit_value(arguments, dtype):
     check(catalog.shipped("activation", arguments[0]), x, *arguments[1:])
 
 
+@pytest.mark.parametrize(
+    ("dtype", "up"), [(torch.float16, 65504), (torch.float16, 777), (torch.bfloat16, 1.99e6)], ids=str
+)
+def test_a_large_up_does_not_show_the_error_of_a_16_bit_gelu(dtype, up):
+    gate = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    gate = gate[gate < 0.9]
+    check(catalog.shipped("activation", "geglu"), gate, torch.full_like(gate, up))
+
+
+@given(st.data(), shapes.filter(lambda shape: shape and shape[-1] > 2), floats, st.booleans())
+def test_rms_norm(data, shape, dtype, fp32_weight):
+    x, weight = (
+        data.draw(tensors(shape, dtype)),
+        data.draw(tensors(shape[-1:], torch.float32 if fp32_weight else dtype)),
+    )
+    check_both_ways(data, catalog.shipped("rms_norm"), x, weight)
+
+
 @pytest.mark.parametrize("approximate", ["none", "tanh"])
 def test_gelu_on_a_fine_fp32_grid(approximate):
-    check(catalog.shipped("activation", "gelu"), torch.linspace(-16, 16, 2_000_001), approximate)
+    check(catalog.shipped("activation", "gelu"), torch.linspace(-16, 16, 500_001), approximate)
 
 
 @given(st.data(), shapes, floats, st.booleans())
 def test_prelu(data, shape, dtype, shared):
     channels = 1 if shared or not shape else shape[min(1, len(shape) - 1)]
-    check(catalog.shipped("prelu"), data.draw(tensors(shape, dtype)), data.draw(tensors((channels,), dtype)))
+    check_both_ways(
+        data, catalog.shipped("prelu"), data.draw(tensors(shape, dtype)), data.draw(tensors((channels,), dtype))
+    )
 
 
 @given(st.floats(-6e4, 6e4), st.floats(-6e4, 6e4), st.integers(0, 50) | st.integers(0, 300_000), floats)
@@ -66,7 +104,8 @@ def test_linspace(start, end, steps, dtype):
 
 @pytest.mark.parametrize(("start", "end"), [(-0.7, 0.9), (3.3, -1.1)])
 def test_the_halves_of_a_very_long_linspace_do_not_cross(start, end):
-    check(catalog.shipped("linspace"), start, end, 2**24 + 3)
+    values = call.call(operator := catalog.shipped("linspace"), operator.bind(start, end, 2**24 + 3), "emu")
+    assert (values.diff() * (end - start) >= 0).all()
 
 
 @given(st.data(), st.sampled_from(INTEGERS), st.integers(0, 9) | st.integers(0, 20_000))

@@ -131,9 +131,9 @@ class Grid:
         """A block's tiles. They share the reduced axis out evenly, so that none is empty: it would have no maximum."""
         cut, own = self.cut, self.partial(block)
         length, unit = self.sizes[self.axis], ALIGN if cut.axis == 3 else 1
-        first, units = own.at[self.axis] * cut.run, (length + unit - 1) // unit
+        first, units = own.at[self.axis] * cut.run if cut.chunks > 1 else 0, (length + unit - 1) // unit
         edges = [(first + piece) * units // (cut.run * cut.chunks) * unit for piece in range(cut.run + 1)]
-        edges[-1] = length.min(edges[-1])
+        edges[-1] = length.min(edges[-1]) if cut.chunks > 1 else length
         places = []
         for begin, end in itertools.pairwise(edges):
             at, valid = self.along(own.at, begin), self.along(own.valid, end - begin)
