@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import pypto
 import torch
 
-from tilebook.tiles import Space, ceil_div, from_fp32, merge_tiles, round_up, tunable
+from tilebook.tiles import Space, ceil_div, from_fp32, merge_tiles, not_before, round_up, tunable
 
 from .attention_blocks import Index, State, corner, length_of, new_state, product, read_state, set_row_tiles
 
@@ -119,7 +119,7 @@ def attend(
     top = functools.reduce(pypto.maximum, [pypto.amax(scores, -1, True) for scores in parts])
     parts = [pypto.exp(scores - top) for scores in parts]
     total = functools.reduce(pypto.add, [pypto.sum(weights, -1, True) for weights in parts])
-    top = top + total * 0.0  # a task starts with the results that need least: all its tops would come first, and spill
+    top = not_before(total, top)
     for weights, column in zip(parts, (0, parts[0].shape[1]), strict=False):
         pypto.assemble(from_fp32(weights / total if alone else weights, v.dtype), [0, column], joined)
     pypto.set_pass_options(sg_set_scope=-1)

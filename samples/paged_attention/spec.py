@@ -108,15 +108,15 @@ def attention_bound(c: Comparison) -> str | None:
     return c.within(ulp(c.rounded, c.dtype) + share * terms, "1 ULP and the rounding of the weights")
 
 
-def three_sizes(shape: Shape) -> Shape:
-    if len(shape) != 3:
-        raise ArgumentError(f"expected a shape of tokens x heads x dim, got {list(shape)}")
+def sizes(shape: Shape, *names: str) -> Shape:
+    if len(shape) != len(names):
+        raise ArgumentError(f"expected a shape of {' x '.join(names)}, got {list(shape)}")
     return shape
 
 
 def write_example(shape: Shape, dtype: torch.dtype, page_size: int = 16) -> dict[str, Any]:
     """`shape` is k's. The cache has room for a little over twice as many tokens."""
-    tokens, kv_heads, dim = three_sizes(shape)
+    tokens, kv_heads, dim = sizes(shape, "tokens", "kv_heads", "dim")
     pages = 2 * tokens // page_size + 1
     k, v = (torch.randn(shape).to(dtype) for _ in "kv")
     k_cache, v_cache = (torch.randn(pages, page_size, kv_heads, dim).to(dtype) for _ in "kv")
@@ -125,20 +125,24 @@ def write_example(shape: Shape, dtype: torch.dtype, page_size: int = 16) -> dict
 
 
 def attention_example(
-    shape: Shape, dtype: torch.dtype, keys: int | Sequence[int] = 300, kv_heads: int | None = None, page_size: int = 128
+    shape: Shape, dtype: torch.dtype, shorter: Sequence[int] = (), kv_heads: int | None = None, page_size: int = 128
 ) -> dict[str, Any]:
-    """`shape` is q's, and `keys` each sequence's length. The pages are shuffled, and all that is unused is rubbish."""
-    batch, heads, dim = three_sizes(shape)
-    lengths = torch.tensor(keys, dtype=int32).expand(batch).contiguous()
-    most = -(-max([0, *lengths.tolist()]) // page_size)
+    """The last sequences have the `shorter` lengths. The pages are shuffled, and all that is unused is rubbish."""
+    batch, keys, heads, dim = sizes(shape, "batch", "keys", "heads", "dim")
+    lengths = torch.tensor([*[keys] * batch, *shorter], dtype=int32)[len(shorter) :]
+    most = -(-keys // page_size)
     table = torch.randperm(batch * most, dtype=int32).view(batch, most)
     unused = (torch.arange(most * page_size) >= lengths[:, None]).view(batch, most, page_size)
     caches = [torch.randn(batch * most, page_size, kv_heads or heads or 1, dim).to(dtype) for _ in "kv"]
     for cache in caches:
         cache[unused.flatten(0, 1)[table.flatten().argsort()]] = math.nan
     table = table.masked_fill(unused[..., 0], -(2**30))
-    q = (3 * torch.randn(shape)).to(dtype)  # scores so widely spread that a lost key shows
+    q = (3 * torch.randn(batch, heads, dim)).to(dtype)  # scores so widely spread that a lost key shows
     return {"q": q, "k_cache": caches[0], "v_cache": caches[1], "page_table": table, "lengths": lengths}
+
+
+def keys_in_use(lengths: Tensor) -> int:
+    return int(lengths.clamp(min=0).sum())
 
 
 def rising(cache: Tensor) -> Tensor:
@@ -154,26 +158,26 @@ IN_EMU: dict[str, Any] = {"quick": True, "compiled": False}
 
 # EDIT: the cases. The quick ones make the default run.
 ATTENTION_CASES = [
-    Case("ragged", (3, 4, 8), keys=(1100, 0, 7), kv_heads=2, dtypes=(float16, bfloat16, float32), quick=True),
-    Case("many_heads", (2, 18, 20), keys=(97, 64), kv_heads=6, page_size=32, scale=-0.3, **IN_EMU),
-    Case("large_pages", (2, 3, 16), keys=(1, 1100), page_size=384, dtypes=(bfloat16, float16, float32), **IN_EMU),
-    Case("top_changes", (2, 2, 16), keys=(110, 130), page_size=16, k_cache=rising, **IN_EMU),
-    Case("far_below_zero", (1, 2, 8), keys=40, q=lambda q: q / 99 + 300, k_cache=lambda k: k / 99 - 300, **IN_EMU),
-    Case("negative_length", (2, 2, 8), keys=(-3, 5), page_size=4, **IN_EMU),
-    Case("no_pages", (2, 2, 8), keys=0, **IN_EMU),
-    Case("strided", (2, 4, 8), **dict.fromkeys(("q", "v_cache", "page_table", "lengths"), with_gaps), **IN_EMU),
-    Case("odd_pages", (2, 3, 7), keys=(163, 5), page_size=5),
-    Case("largest_head", (1, 8, 256), keys=140),
-    Case("many_heads_share", (1, 71, 64), keys=90, kv_heads=1),
-    Case("empty_batch", (0, 2, 8)),
-    Case("llama", (4, 32, 128), keys=(1500, 1, 128, 1025), kv_heads=8, dtypes=[bfloat16]),
+    Case("ragged", (3, 1100, 4, 8), shorter=(0, 7), kv_heads=2, dtypes=(float16, bfloat16, float32), quick=True),
+    Case("many_heads", (2, 97, 18, 20), shorter=(64,), kv_heads=6, page_size=32, scale=-0.3, **IN_EMU),
+    Case("large_pages", (2, 1100, 3, 16), shorter=(1,), page_size=384, dtypes=(bfloat16, float16, float32), **IN_EMU),
+    Case("top_changes", (2, 130, 2, 16), page_size=16, k_cache=rising, **IN_EMU),
+    Case("far_below_zero", (1, 40, 2, 8), q=lambda q: q / 99 + 300, k_cache=lambda k: k / 99 - 300, **IN_EMU),
+    Case("negative_length", (3, 5, 2, 8), shorter=(-3, 4), page_size=4, **IN_EMU),
+    Case("no_pages", (2, 0, 2, 8), **IN_EMU),
+    Case("strided", (2, 140, 4, 8), **dict.fromkeys(("q", "v_cache", "page_table", "lengths"), with_gaps), **IN_EMU),
+    Case("odd_pages", (2, 163, 3, 7), shorter=(5,), page_size=5),
+    Case("largest_head", (1, 140, 8, 256)),
+    Case("many_heads_share", (1, 90, 71, 64), kv_heads=1),
+    Case("empty_batch", (0, 9, 2, 8)),
+    Case("llama", (3, 1100, 32, 128), shorter=(1, 1024), kv_heads=8, dtypes=[bfloat16]),
 ]
 WRITE_CASES = [
     Case("awkward", (83, 3, 20), dtypes=(float16, bfloat16, float32), quick=True),
     Case("strided", (9, 2, 8), **dict.fromkeys(("k", "v", "k_cache", "v_cache", "slots"), with_gaps), **IN_EMU),
     Case("no_tokens", (0, 2, 8), **IN_EMU),
     Case("widest", (3, 64, 256), page_size=1),
-    Case("llama", (2048, 8, 128), page_size=128, dtypes=[bfloat16]),
+    Case("llama", (4096, 8, 128), page_size=128, dtypes=[bfloat16]),
 ]
 
 PAGED_ATTENTION = Operator(
@@ -183,8 +187,11 @@ PAGED_ATTENTION = Operator(
     bound=attention_bound,
     example=attention_example,
     cases=ATTENTION_CASES,
-    benchmarks=[Case("llama", (16, 32, 128), keys=2048, kv_heads=8, dtypes=[float16], only="ascend", cann_us=146.1)],
-    flops=lambda q, lengths, **_: 4 * int(lengths.clamp(min=0).sum()) * q.shape[1] * q.shape[2],
+    benchmarks=[Case("llama", (16, 2048, 32, 128), kv_heads=8, dtypes=[float16], only="ascend", cann_us=146.1)],
+    flops=lambda q, lengths, **_: 4 * keys_in_use(lengths) * math.prod(q.shape[1:]),
+    least_bytes=lambda q, k_cache, lengths, **_: (
+        2 * (q.nbytes + keys_in_use(lengths) * math.prod(k_cache.shape[2:]) * q.itemsize)
+    ),
 )
 WRITE_KV_CACHE = Operator(
     name="write_kv_cache",
@@ -195,5 +202,6 @@ WRITE_KV_CACHE = Operator(
     example=write_example,
     cases=WRITE_CASES,
     benchmarks=WRITE_CASES[-1:],
-    flops=lambda k, **_: 0,
+    flops=lambda **_: 0,
+    least_bytes=lambda k, slots, **_: 4 * k.nbytes + slots.nbytes,
 )
