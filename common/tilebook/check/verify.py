@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -106,7 +107,12 @@ class Judge:
 
     @functools.cached_property
     def references(self) -> tuple[Tensor, ...]:
-        return as_tuple(self.operator.reference(**{name: _as_fp64(value) for name, value in self.named.items()}))
+        named = {name: _as_fp64(value) for name, value in self.named.items()}
+        if "given_dtypes" in inspect.signature(self.operator.reference).parameters:
+            named["given_dtypes"] = {
+                name: value.dtype for name, value in self.named.items() if isinstance(value, Tensor)
+            }
+        return as_tuple(self.operator.reference(**named))
 
     @functools.cached_property
     def _peers(self) -> list[Tensor] | None:

@@ -94,7 +94,8 @@ class Operator:
     # Has the operator's signature. It checks the arguments and returns empty outputs: one tensor, or a tuple.
     # It must not read any tensor's values, as its answer is cached.
     infer: Callable[..., Any]
-    # The right answer. Floating-point tensors arrive as fp64.
+    # The right answer. Floating-point tensors arrive as fp64. If it must round as they were, it can take the optional
+    # keyword `given_dtypes`, which the check fills with their dtypes by name.
     reference: Callable[..., Any]
     # Says why an output is not close enough to the reference, or returns None. Or one such function for each output.
     bound: Bound | Sequence[Bound]

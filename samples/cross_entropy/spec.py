@@ -1,0 +1,110 @@
+"""The contract of the cross-entropy loss, as F.cross_entropy has it for [rows, classes] and a class for each row."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, bfloat16, float16, float32
+
+from tilebook.spec import (
+    ArgumentError,
+    Backward,
+    Case,
+    Comparison,
+    Operator,
+    Shape,
+    cancelling,
+    require_choice,
+    require_int,
+    require_tensor,
+)
+
+
+# EDIT: the arguments, their checks and the output's shape.
+def infer(logits: Tensor, target: Tensor, ignore_index: int = -100, reduction: str = "mean") -> Tensor:
+    require_tensor("logits", logits)
+    if logits.dim() != 2 or logits.shape[1] == 0:
+        raise ArgumentError(
+            f"logits: expected shape [rows, classes] with 1 class or more, got {list(logits.shape)}. "
+            "Flatten a batch of sequences first."
+        )
+    require_tensor("target", target, (torch.int64, torch.int32))
+    if target.device != logits.device:
+        raise ArgumentError(
+            f"target: expected the logits' device {logits.device}, got {target.device}; move it with .to"
+        )
+    if target.shape != logits.shape[:1]:
+        raise ArgumentError(
+            f"target: expected shape [{logits.shape[0]}], a class for each row, got {list(target.shape)}"
+        )
+    require_int("ignore_index", ignore_index)
+    require_choice("reduction", reduction, ("mean", "sum", "none"))
+    return logits.new_empty(target.shape if reduction == "none" else ())
+
+
+def keeps(logits: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
+    """Each row's log(sum(exp(logits))), and what rounding that to fp32 lost, which matters for large logits."""
+    return logits.new_empty(logits.shape[0], 1, dtype=float32), logits.new_empty(logits.shape[0], 1, dtype=float32)
+
+
+# EDIT: the reference. It is called in fp64 for the right answer, and in the input's dtype as the peer.
+def reference(logits: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Tensor:
+    return F.cross_entropy(logits, target.long(), ignore_index=ignore_index, reduction=reduction)
+
+
+def terms(c: Comparison) -> Tensor:
+    """A sure row's loss is log(1 + a little), and fp32 holds that sum to a few parts in ten million."""
+    rows = len(c.arguments["target"]) if c.arguments["reduction"] == "sum" else 1
+    return c.reference.abs() + 0.02 * rows
+
+
+def example(shape: Shape, dtype: torch.dtype) -> dict[str, Any]:
+    rows, classes = shape
+    target = torch.randint(max(classes, 1), (rows,))
+    target[1::5] = -100
+    return {"logits": (3 * torch.randn(shape)).to(dtype), "target": target}
+
+
+def every_column(shape: Shape, dtype: torch.dtype) -> dict[str, Any]:
+    return example(shape, dtype) | {"target": torch.arange(shape[0]) % shape[1]}
+
+
+def sure(shape: Shape, dtype: torch.dtype) -> dict[str, Any]:
+    named = every_column(shape, dtype)
+    return named | {"logits": named["logits"] + 25 * F.one_hot(named["target"], shape[1])}
+
+
+def mostly_masked(logits: Tensor) -> Tensor:
+    return logits.masked_fill(torch.arange(logits.shape[1]) < logits.shape[1] - 9, -torch.inf)
+
+
+# EDIT: the cases. The quick ones make the default run.
+CHEAP: dict[str, Any] = {"quick": True, "compiled": False}
+CASES = [
+    Case("awkward", (45, 781), logits=lambda x: x - 200, quick=True),
+    Case("long_rows", (3, 20_001), target=[20_000, -100, 7], reduction="none", dtypes=(bfloat16, float32), quick=True),
+    Case("every_column", (75, 75), example=every_column, ignore_index=20, reduction="none", **CHEAP),
+    Case("sum", (33, 50), target=Tensor.int, reduction="sum", dtypes=(float16, bfloat16, float32), **CHEAP),
+    Case("far_apart", (9, 70), logits=lambda x: 50 * x + 1000, reduction="none", **CHEAP),
+    Case("sure", (20, 50), example=sure, reduction="none"),
+    Case("masked", (2, 40_000), logits=mostly_masked, target=[39_991, 39_999], dtypes=(float32, float16), **CHEAP),
+    Case("all_ignored", (2, 3), target=[-100, -100], **CHEAP),
+    Case("one_class", (4, 1)),
+    Case("strided", (40, 40), logits=Tensor.t, target=lambda t: t.repeat_interleave(2)[::2], **CHEAP),
+    Case("empty", (0, 8)),
+    Case("llama", (32, 128_256), dtypes=[bfloat16]),
+]
+
+OPERATOR = Operator(
+    infer=infer,
+    reference=reference,
+    bound=cancelling(terms),
+    example=example,
+    cases=CASES,
+    benchmarks=[
+        Case("small_vocabulary", (4096, 8192), dtypes=[bfloat16], only="ascend", cann_us=254.7),
+        Case("llama_vocabulary", (256, 128_256), dtypes=[bfloat16], only="ascend"),
+    ],
+    backward=Backward(of=["logits"], keeps=keeps),
+    flops=lambda logits, **_: 4 * logits.numel(),
+)
