@@ -15,7 +15,7 @@ from tilebook.runtime.record import track
 
 __all__ = ["Plan", "ffn", "geglu", "gelu", "linspace", "load", "prelu", "silu", "softmax", "swiglu", "track"]
 __all__ += ["linear", "quant_linear", "rms_norm"]
-__all__ += ["rope"]
+__all__ += ["add_rms_norm_quant", "cross_entropy", "moe_gate", "rope"]
 __all__ += ["attention", "paged_attention", "write_kv_cache"]
 
 # These take their names first, so that no copy of a sample can, wherever it lies and whatever it is called.
@@ -28,6 +28,9 @@ prelu = _registry.shipped("prelu")
 linspace = _registry.shipped("linspace")
 rms_norm = _registry.shipped("rms_norm")
 ffn = _registry.shipped("ffn")
+add_rms_norm_quant = _registry.shipped("add_rms_norm_quant")
+cross_entropy = _registry.shipped("cross_entropy")
+moe_gate = _registry.shipped("moe_gate")
 rope = _registry.shipped("rope")
 attention = _registry.shipped("attention")
 paged_attention = _registry.shipped("paged_attention", "paged_attention")

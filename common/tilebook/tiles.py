@@ -20,7 +20,7 @@ from tilebook.tiling.matmul import (
     depth_block,
     spread_matmul,
 )
-from tilebook.tiling.space import Space, Tiling, ceil_div, round_up, spread_elements, spread_flat, spread_rows
+from tilebook.tiling.space import Space, Tiling, ceil_div, round_up, spread_elements, spread_flat, spread_rows, waves
 from tilebook.tiling.strides import as_matrices, as_rows, in_memory_order, split_rows
 
 __all__ = [
@@ -28,7 +28,7 @@ __all__ = [
     "as_matrices", "as_rows", "assemble_in_order", "ceil_div", "chip", "cube_depths", "cube_tile_fits", "cube_tilings",
     "cut_box", "depth_block", "from_fp32", "gelu", "in_memory_order", "merge_tiles", "not_before", "on_each_row",
     "round_up", "split_rows", "spread_box", "spread_elements", "spread_flat", "spread_matmul", "spread_rows",
-    "sum_levels", "sum_rows", "summed_into", "to_fp32", "tunable",
+    "sum_levels", "sum_rows", "summed_into", "to_fp32", "tunable", "waves",
 ]  # fmt: skip
 
 _SUMMED_ROWS, _SUMMED_COLUMNS = 128, 128  # the largest tile that sum takes

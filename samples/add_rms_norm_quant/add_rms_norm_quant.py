@@ -63,7 +63,7 @@ def add_rms_norm_quant_kernel(
 @tunable
 def choose_tiling(rows: int, width: int, dtype: torch.dtype) -> Space[Tiling]:
     # EDIT: the bytes that are live for each element: three fp32 tiles, and the next two loads.
-    return spread_rows(rows, width, chip.UB_SAFE_BYTES // (3 * 4 + 2 * dtype.itemsize))
+    return spread_rows(rows, width, chip.UB_SAFE_BYTES // (3 * 4 + 2 * dtype.itemsize), longest=22)
 
 
 def launch(

@@ -2,7 +2,7 @@
 
 import torch
 
-from tilebook.tiles import Space, Tiling, UnsupportedError, ceil_div, chip, round_up, spread_rows, tunable
+from tilebook.tiles import Space, Tiling, UnsupportedError, ceil_div, chip, round_up, spread_rows, tunable, waves
 
 MOST_CLASSES = 2**21  # the forward kernel unrolls a row's pieces into one task
 TASK_TILES = 32  # at most, unless one row has more; a longer task would risk the core's scalar stack
@@ -24,12 +24,12 @@ def choose_tiling(rows: int, classes: int, dtype: torch.dtype) -> Space[Tiling]:
     elements = chip.UB_SAFE_BYTES // (3 * 4 + dtype.itemsize)
     piece = piece_of(classes, elements)
     pieces, most = ceil_div(classes, piece), min(elements // piece, chip.REDUCE_TILE_ROWS)
-    merged = [tiles for tiles in (2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16) if tiles * pieces <= TASK_TILES]
+    merged = [tiles for tiles in (2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 18, 22) if tiles * pieces <= TASK_TILES]
     steps = [*(ceil_div(most * quarters, 4) for quarters in (1, 2, 3, 4)), *(most * tiles for tiles in merged)]
 
     def cost(step: int) -> float:
         """In tiles. A task costs one and a half beyond its work."""
-        return ceil_div(rows, step * chip.current().vector_cores) * (step / most * pieces + 1.5)
+        return waves(ceil_div(rows, step)) * (step / most * pieces + 1.5)
 
     tilings = [Tiling(step, classes, min(step, most), piece, 1) for step in sorted(steps, key=cost)]
     return Space(
@@ -43,7 +43,7 @@ def choose_tiling(rows: int, classes: int, dtype: torch.dtype) -> Space[Tiling]:
 @tunable
 def choose_backward_tiling(rows: int, classes: int, dtype: torch.dtype) -> Space[Tiling]:
     """Every piece stands alone here, so each counts as a row of its own."""
-    # EDIT: the bytes that are live for each element: the piece, two columns spread out, and the next load.
-    elements = chip.UB_SAFE_BYTES // (3 * 4 + dtype.itemsize)
+    # EDIT: the bytes that are live for each element: the piece, two columns spread out, two loads and a store.
+    elements = chip.UB_SAFE_BYTES // (3 * 4 + 3 * dtype.itemsize)
     piece = piece_of(classes, elements)
     return spread_rows(rows * ceil_div(classes, piece), piece, elements)

@@ -58,6 +58,15 @@ def terms(c: Comparison) -> Tensor:
     return c.reference.abs() + 0.02 * rows
 
 
+def gradient_terms(c: Comparison) -> Tensor:
+    """Only the target's element is a difference: its probability, less 1."""
+    target = c.arguments["target"].long()[:, None]
+    counted = target != c.arguments["ignore_index"]
+    grad = c.arguments["grad_out"].double().abs().view(-1, 1)
+    grad = grad / counted.sum() if c.arguments["reduction"] == "mean" else grad
+    return c.reference.abs().scatter_add(1, target * counted, torch.where(counted, 0.02 * grad, 0.0))
+
+
 def example(shape: Shape, dtype: torch.dtype) -> dict[str, Any]:
     rows, classes = shape
     target = torch.randint(max(classes, 1), (rows,))
@@ -105,6 +114,6 @@ OPERATOR = Operator(
         Case("small_vocabulary", (4096, 8192), dtypes=[bfloat16], only="ascend", cann_us=254.7),
         Case("llama_vocabulary", (256, 128_256), dtypes=[bfloat16], only="ascend"),
     ],
-    backward=Backward(of=["logits"], keeps=keeps),
+    backward=Backward(of=["logits"], keeps=keeps, bound=cancelling(gradient_terms)),
     flops=lambda logits, **_: 4 * logits.numel(),
 )

@@ -19,7 +19,7 @@ from tilebook.tiles import (
 )
 
 ROWS = [pypto.DYNAMIC, pypto.STATIC]
-# EDIT: the bytes that are live for each logit: itself, its exponential, and three of the sort's (value, index) pairs.
+# EDIT: the bytes that are live for each logit: itself, its exponential, and four of the sort's (value, index) pairs.
 TILE_ELEMENTS = chip.UB_SAFE_BYTES // (4 + 4 + 4 * 8)
 
 

@@ -4,8 +4,7 @@ import torch
 
 import tilebook
 
-from .rope import rotate
-from .rope_tiling import Form
+from .rope import launch as turn
 
 
 def launch(
@@ -19,9 +18,10 @@ def launch(
     sin: torch.Tensor,
     interleaved: bool,
 ) -> None:
-    both = (grad_q_out, grad_q), (grad_k_out, grad_k)
-    if tensors := [(grad, out) for grad, out in both if out is not None and out.numel()]:
-        rotate(tensors, cos, sin, Form(q.shape[-1], bool(interleaved), backward=True))
+    # The kernel always turns both, so a gradient that nobody needs goes to scratch.
+    grad_q = q.new_empty(q.shape) if grad_q is None else grad_q
+    grad_k = k.new_empty(k.shape) if grad_k is None else grad_k
+    turn(grad_q, grad_k, grad_q_out, grad_k_out, cos, -sin, interleaved)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
 """What rope's kernel is compiled for, and how its work is cut up."""
 
 import dataclasses
+from collections.abc import Iterator
 
 import torch
 
-from tilebook.tiles import Space, UnsupportedError, ceil_div, chip, tunable
+from tilebook.tiles import Space, UnsupportedError, as_rows, ceil_div, chip, split_rows, tunable, waves
 
 TASK_TOKENS = 20  # what a task and its instructions cost whatever their size, in tokens' worth of work
-BATCH = 128  # PyPTO hands out this many iterations, and waits for them all before the next
 TILE_COLUMNS = 256  # at least, so that a load takes 512 bytes or more from each token's row
 
 
@@ -15,14 +15,15 @@ TILE_COLUMNS = 256  # at least, so that a load takes 512 bytes or more from each
 class Form:
     dim: int  # a head's columns
     interleaved: bool
-    backward: bool = False
+    q_start: int  # the columns at which the heads start, where q and k are slices of one projection
+    k_start: int
 
 
 @dataclasses.dataclass(frozen=True)
 class RopeTiling:
     tokens: int  # in a block, which is one task
     tile_heads: int  # in a tile, which has all the block's tokens
-    unroll: int = 1  # blocks that count as one iteration, so that a batch has more of them
+    unroll: int = 1  # blocks that count as one iteration, since PyPTO hands out only 128 of those at a time
 
 
 @tunable(dynamic=2)
@@ -44,9 +45,7 @@ def choose_tiling(sequences: int, positions: int, dim: int, interleaved: bool, d
     tilings += [dataclasses.replace(tiling, unroll=unroll) for unroll in (2, 3) for tiling in tilings[-2:]]
 
     def cost(tiling: RopeTiling) -> int:
-        cores, batch = chip.current().vector_cores, BATCH * tiling.unroll
-        batches, rest = divmod(sequences * ceil_div(positions, tiling.tokens), batch)
-        return (batches * ceil_div(batch, cores) + ceil_div(rest, cores)) * (tiling.tokens + TASK_TOKENS)
+        return waves(sequences * ceil_div(positions, tiling.tokens), tiling.unroll) * (tiling.tokens + TASK_TOKENS)
 
     return Space(
         rule=min([t for t in tilings if t.tile_heads * dim >= TILE_COLUMNS] or tilings, key=cost),
@@ -55,3 +54,28 @@ def choose_tiling(sequences: int, positions: int, dim: int, interleaved: bool, d
         fits=lambda t: t.tile_heads <= most_heads(t.tokens) and not (interleaved and t.tokens % 8),
         small=RopeTiling(8 if interleaved else 4, 2, 2),
     )
+
+
+def as_launches(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    q_out: torch.Tensor,
+    k_out: torch.Tensor,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+    interleaved: bool,
+) -> Iterator[tuple[tuple[torch.Tensor, ...], Form, RopeTiling]]:
+    """The kernel's arguments, with a matrix for each tensor. Usually this yields once."""
+    # A kernel takes no empty tensor, so one with no heads is replaced by the other, with a result that nobody reads.
+    q, q_out = (q, q_out) if q.numel() else (k, torch.empty_like(k_out))
+    k, k_out = (k, k_out) if k.numel() else (q, torch.empty_like(q_out))
+    (q_rows, q_start), (k_rows, k_start) = (as_rows(x, x.shape[2] * x.shape[3]) for x in (q, k))
+    form = Form(q.shape[3], bool(interleaved), q_start, k_start)
+    matrices = [q_rows, k_rows, q_out.view(len(q_rows), -1), k_out.view(len(k_rows), -1)]
+    tables = [table.contiguous().flatten(0, -2) for table in (cos, sin)]
+    # What may be too large for one launch goes a sequence at a time, and split_rows cuts those further.
+    step = len(tables[0] if max(map(torch.numel, matrices)) > chip.MAX_ELEMENTS // 2 else q_rows)
+    for part in zip(*(matrix.split(step) for matrix in matrices), strict=True):
+        for pieces in split_rows(*part, *tables):
+            tokens, positions = len(pieces[0]), len(pieces[-1])
+            yield pieces, form, choose_tiling(tokens // positions, positions, form.dim, form.interleaved, q.dtype)

@@ -82,6 +82,13 @@ def example(
     }
 
 
+def packed(shape: Shape, dtype: torch.dtype) -> dict[str, Any]:
+    """q and k as slices of one projection, which also holds v."""
+    named = example(shape, dtype, kv_heads=1)
+    _, q, k = torch.cat([named["k"], named["q"], named["k"] + 1], 2).split([1, shape[2], 1], 2)
+    return named | {"q": q, "k": k}
+
+
 def heads_first(x: Tensor) -> Tensor:
     return x.transpose(1, 2).contiguous().transpose(1, 2)
 
@@ -106,9 +113,11 @@ CASES = [
     Case("decode", (70, 1, 4, 128), kv_heads=2, per_batch=True),
     Case("many_heads", (1, 3, 66, 192), kv_heads=1, pairs=32, dtypes=[bfloat16]),
     Case("heads_first", (2, 5, 3, 16), q=heads_first, k=heads_first, quick=True, compiled=False),
+    Case("packed", (2, 5, 3, 16), example=packed, quick=True, compiled=False),
     Case("strided_tables", (2, 8, 2, 16), cos=Tensor.t, sin=Tensor.t, quick=True, compiled=False),
     Case("no_pairs", (2, 3, 2, 8), pairs=0, quick=True, compiled=False),
     Case("no_k", (2, 3, 2, 8), kv_heads=0, quick=True, compiled=False),
+    Case("no_q", (2, 3, 0, 8), kv_heads=2, quick=True, compiled=False),
     Case("empty", (2, 0, 2, 8)),
     Case("llama", (1, 1000, 32, 128), kv_heads=8, dtypes=[bfloat16], check_gradients=False),
 ]

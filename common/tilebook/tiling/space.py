@@ -15,8 +15,9 @@ ALIGN = chip.ALIGN_BYTES // 2  # elements: 32 bytes of the narrowest float
 _BURST = 256  # elements: flat blocks start on the 512-byte boundaries that memory moves fastest from
 TASK_TILES = 1.5  # what a task costs beyond its work, in tiles
 # Every tiling is a compile, so a block has one of 16 sizes, from a quarter of a tile to 18. Each costs 17% more than
-# the one before, so one of them is always that close to an exact fit.
-_LADDER = [(0.25 + TASK_TILES) * 1.174**rung - TASK_TILES for rung in range(16)]
+# the one before (see _ladder), so one of them is always that close to an exact fit.
+_LONGEST = 17.9115
+_BATCH = 128  # PyPTO hands out this many loop iterations, and waits for them all before it hands out the next
 
 
 @dataclasses.dataclass
@@ -50,9 +51,14 @@ class Tiling:
     merge: int  # tiles in one task: inside a task, one tile loads while the one before it is computed
 
 
-def spread_rows(rows: int, width: int, tile_elements: int, example: Tiling | None = None) -> Space[Tiling]:
-    """Share whole rows among the vector cores, in tiles of at most `tile_elements`. A longer row is cut up."""
-    return dataclasses.replace(_spread_rows(rows, width, tile_elements, reduced=True), example=example)
+def spread_rows(
+    rows: int, width: int, tile_elements: int, example: Tiling | None = None, longest: float = _LONGEST
+) -> Space[Tiling]:
+    """Share whole rows among the vector cores, in tiles of at most `tile_elements`. A longer row is cut up.
+
+    `longest` is the most tiles in a block. A kernel with small tiles needs more, to cover as many rows in a batch.
+    """
+    return dataclasses.replace(_spread_rows(rows, width, tile_elements, reduced=True, longest=longest), example=example)
 
 
 def spread_elements(size: int, width: int, tile_elements: int, example: Tiling | None = None) -> Space[Tiling]:
@@ -62,7 +68,7 @@ def spread_elements(size: int, width: int, tile_elements: int, example: Tiling |
     return spread_flat(size, tile_elements, width or None, example)
 
 
-def _spread_rows(rows: int, width: int, tile_elements: int, reduced: bool) -> Space[Tiling]:
+def _spread_rows(rows: int, width: int, tile_elements: int, reduced: bool, longest: float = _LONGEST) -> Space[Tiling]:
     pieces = ceil_div(width, tile_elements // ALIGN * ALIGN)
     tile_columns = round_up(ceil_div(width, pieces), ALIGN)
     most = 1 if pieces > 1 else min(tile_elements // tile_columns, chip.REDUCE_TILE_ROWS)
@@ -73,7 +79,7 @@ def _spread_rows(rows: int, width: int, tile_elements: int, reduced: bool) -> Sp
         return Tiling(step, width, tile, tile_columns, ceil_div(step, tile) * (1 if reduced else pieces))
 
     # A short last tile costs a whole load, so a block of several tiles has only full ones.
-    ladder = [tiles if tiles < 3 else round(tiles) for tiles in _LADDER]
+    ladder = [tiles if tiles < 3 else round(tiles) for tiles in _ladder(longest)]
     return _spread(rows, most, most_merged, tiling, tile_elements, ladder)
 
 
@@ -89,8 +95,15 @@ def spread_flat(
         tile = ceil_div(step, tiles)  # equal tiles, which leave no odd gaps in the buffer
         return Tiling(1, tiles * tile * _BURST, 1, tile * _BURST, tiles)
 
-    space = _spread(ceil_div(size, _BURST), tile_elements // _BURST, MOST_MERGED, tiling, tile_elements, _LADDER)
+    space = _spread(
+        ceil_div(size, _BURST), tile_elements // _BURST, MOST_MERGED, tiling, tile_elements, _ladder(_LONGEST)
+    )
     return dataclasses.replace(space, example=example)
+
+
+def _ladder(longest: float) -> list[float]:
+    shortest = 0.25 + TASK_TILES
+    return [shortest * ((longest + TASK_TILES) / shortest) ** (rung / 15) - TASK_TILES for rung in range(16)]
 
 
 def _spread(
@@ -108,17 +121,17 @@ def _spread(
     """
     cores, least = chip.current().vector_cores, ceil_div(most, 4)  # below `least` the fixed costs are all there is
 
-    def step_for(waves: int, used: int = cores) -> int:
-        return max(ceil_div(count, waves * used), least)
+    def step_for(rounds: int, used: int = cores) -> int:
+        return max(ceil_div(count, rounds * used), least)
 
     def whole_tiles(step: int) -> Tiling:
         return tiling(step, min(step, most))
 
     def rough_cost(step: int) -> float:
-        return ceil_div(count, step * cores) * (step / most + TASK_TILES)
+        return waves(ceil_div(count, step)) * (step / most + TASK_TILES)
 
-    waves = ceil_div(count, cores * most * most_merged) or 1
-    steps = [step_for(waves), step_for(waves + 1), *(step_for(waves, cores * sixths // 6) for sixths in (5, 4, 3))]
+    rounds = ceil_div(count, cores * most * most_merged) or 1
+    steps = [step_for(rounds), step_for(rounds + 1), *(step_for(rounds, cores * sixths // 6) for sixths in (5, 4, 3))]
     others = [
         tiling(step, ceil_div(step, ceil_div(step, most) + extra)) for extra in (0, 1, 2, 4, 8, 16) for step in steps
     ]
@@ -132,6 +145,12 @@ def _spread(
         ),
         small=tiling(2 * few + few // 2, few),
     )
+
+
+def waves(tasks: int, unroll: int = 1) -> int:
+    """How many tasks the busiest vector core runs, when each loop iteration is `unroll` of them."""
+    cores, batch = chip.current().vector_cores, _BATCH * unroll
+    return tasks // batch * ceil_div(batch, cores) + ceil_div(tasks % batch, cores)
 
 
 def ceil_div(a: int, b: int) -> int:
