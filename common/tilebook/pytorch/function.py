@@ -1,7 +1,7 @@
 """The function that users call. It takes the dispatcher only when some part of PyTorch has to see the call."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,30 +10,12 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from tilebook.contract.operator import Arguments, Launch, Operator
-from tilebook.environment.torch_private import in_autocast, in_forward_mode, is_watched
+from tilebook.environment.torch_private import in_autocast, in_forward_mode, without_autocast
 from tilebook.errors import TilebookError, UnsupportedError
 from tilebook.pytorch import autocast, library
 from tilebook.pytorch.binding import binder
+from tilebook.pytorch.shortcut import needs_dispatcher
 from tilebook.runtime.call import call
-
-_PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
-_PLAIN_VALUES = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout})
-
-
-def needs_dispatcher(arguments: Iterable[Any]) -> bool:
-    """Whether autograd, a tracer, a mode, a transform or a tensor subclass has a stake in this call."""
-    if is_watched():
-        return True
-    records_gradients = torch.is_grad_enabled()
-    for value in arguments:
-        kind = type(value)
-        if kind in _PLAIN_TENSORS:
-            # A negative view holds its values with the wrong sign, which the dispatcher resolves.
-            if (records_gradients and value.requires_grad) or value.is_neg():
-                return True
-        elif kind not in _PLAIN_VALUES and isinstance(value, Tensor | torch.SymInt | torch.SymFloat | torch.fx.Proxy):
-            return True
-    return in_forward_mode()
 
 
 def make_function(operator: Operator, name: str, kernel_map: Mapping[str, Launch] | None = None) -> Callable[..., Any]:
@@ -46,9 +28,16 @@ def make_function(operator: Operator, name: str, kernel_map: Mapping[str, Launch
     device_at = operator.parameters.index("device") if is_factory and "device" in operator.parameters else None
 
     def op(*arguments: Any) -> Any:
-        if autograd.keeping_op is None or kernel_map or not autograd.wants_keeping(arguments):
-            return plain_op(*arguments)
-        results = autograd.keeping_op(*arguments)
+        keeps = not kernel_map and autograd.wants_keeping(arguments)
+        run = autograd.keeping_op if keeps and autograd.keeping_op else plain_op
+        if is_dynamo_compiling() or kernel_map or not autograd.gradients:
+            results = run(*arguments)
+        else:
+            with without_autocast():  # its casts are done
+                is_plain = not needs_dispatcher(arguments, counting_autograd=False)
+                results = (autograd.direct[keeps] if is_plain else run)(*arguments)
+        if not keeps:
+            return results
         return results[0] if autograd.count == 1 else results[: autograd.count]
 
     def dispatch(arguments: Arguments) -> Any:

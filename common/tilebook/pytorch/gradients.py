@@ -13,6 +13,8 @@ from tilebook.contract.backward import differentiate, gradients_of
 from tilebook.contract.operator import Arguments, Backward, Operator, as_tuple, output_count
 from tilebook.environment.torch_private import without_autocast
 from tilebook.errors import UnsupportedError
+from tilebook.pytorch.shortcut import needs_dispatcher
+from tilebook.runtime.call import call
 
 
 class SlowGradientWarning(UserWarning):
@@ -35,6 +37,18 @@ class Autograd:
             if self.gradients and catalog.kernel_file(operator.folder, cuda, backward=True)
             for device in devices
         )
+        # For calls in which only autograd has a stake: the forward pass, and the one that keeps tensors.
+        keeping = self.gradients and self.gradients.keeping
+        self.direct = [self._function(forward) for forward in (operator, keeping) if forward]
+
+    def _function(self, forward: Operator) -> Callable[..., Any]:
+        def run(ctx: Any, *arguments: Any) -> Any:
+            self.save(ctx, arguments, outputs := call(forward, arguments))
+            return outputs
+
+        methods = {"forward": staticmethod(run), "backward": staticmethod(self.backward)}
+        function: Any = type(f"tilebook_{forward.name}_", (torch.autograd.Function,), methods)
+        return function.apply
 
     def wants_keeping(self, arguments: Arguments) -> bool:
         if self.keeping_op is None or not torch.is_grad_enabled():
@@ -86,7 +100,11 @@ class Autograd:
         if self.keeping_op and not kept:  # the forward op was called directly
             kept = self.keeping_op(*arguments)[self.count :]
         needed = self.gradients.needed(arguments, asked)
-        results = as_tuple(self.backward_op(needed, *grads, *kept, *arguments)) if needed else ()
+        if not needed:
+            return {}
+        values = (needed, *grads, *kept, *arguments)
+        is_plain = not torch.compiler.is_dynamo_compiling() and not needs_dispatcher(values)
+        results = as_tuple(call(self.gradients, values) if is_plain else self.backward_op(*values))
         places = map(self.operator.parameters.index, self.gradients.of)
         return {place: results[bit] for bit, place in enumerate(places) if needed >> bit & 1}
 

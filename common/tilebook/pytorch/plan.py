@@ -13,7 +13,8 @@ from tilebook.contract.arguments import require_choice
 from tilebook.contract.operator import Arguments, Launch, Operator, as_tuple
 from tilebook.errors import ArgumentError, ArgumentTypeError, DtypeError
 from tilebook.pytorch import library, schema
-from tilebook.pytorch.function import make_function, needs_dispatcher
+from tilebook.pytorch.function import make_function
+from tilebook.pytorch.shortcut import needs_dispatcher
 from tilebook.runtime import call
 from tilebook.runtime.layout import Layout
 
