@@ -12,7 +12,7 @@ from tilebook.cuda.toolchain import tl, triton
 
 # Two 16-byte stores for each thread. A short output is all latency, and spreads better in small blocks.
 BLOCK_BYTES = 4096
-SMALL_BLOCK = 256
+SMALL_BLOCK = 512
 SMALL_STEPS = 2**18
 
 

@@ -14,7 +14,7 @@ from tilebook.cuda.sums import sum_into
 from tilebook.cuda.toolchain import tl, triton
 
 from .long_rows_cuda import means_kernel
-from .rms_norm_cuda import inverse_rms
+from .rms_norm_cuda import left_fp32, rescaled_inverse_rms
 
 LONGEST = 8192  # a longer row does not fit in registers
 
@@ -37,7 +37,10 @@ def rms_norm_backward_kernel(
         mask = present & (column < WIDTH)
         value, grad = read(x + at, mask), read(grad_out + at, mask)
         if known is None:
-            scale = tl.where(present, inverse_rms(value, eps, WIDTH, x.dtype.element_ty), 0.0)
+            square = tl.where(present, tl.sum(value * value, 1, keep_dims=True) / WIDTH + eps, 1.0)
+            scale = tl.rsqrt(square)
+            if left_fp32(square, x):
+                scale = tl.where(present, rescaled_inverse_rms(value, square, eps, WIDTH), 0.0)
             along = tl.sum(grad * weights * (value * scale), 1, keep_dims=True) / WIDTH
         else:
             scale, along = tl.load(known + 2 * row, present, 0), tl.load(known + 2 * row + 1, present, 0)

@@ -19,20 +19,24 @@ def rms_norm_kernel(
     mask = (row < rows) & (column < WIDTH)
     value = read(x + row * (WIDTH + gap) + column, mask)
     weights = tl.load(weight + column, column < WIDTH)  # before the sum, so that both loads wait together
-    scale = inverse_rms(value, eps, WIDTH, x.dtype.element_ty)
     # EDIT: the formula.
-    tl.store(out + row * WIDTH + column, value * scale * weights.to(tl.float32), mask)
+    square = tl.sum(value * value, 1, keep_dims=True) / WIDTH + eps
+    tl.store(out + row * WIDTH + column, value * tl.rsqrt(square) * weights, mask)
+    if left_fp32(square, x):  # rare, and last, so that the store does not wait for the test
+        tl.store(out + row * WIDTH + column, value * rescaled_inverse_rms(value, square, eps, WIDTH) * weights, mask)
 
 
 @triton.jit
-def inverse_rms(value: tl.tensor, eps: tl.float32, WIDTH: tl.constexpr, SOURCE: tl.constexpr) -> tl.tensor:
-    """1 / sqrt(mean(value²) + eps) for each row. Squares that leave fp32's range are taken again, of scaled values."""
-    square = tl.sum(value * value, 1, keep_dims=True) / WIDTH + eps
-    scale, factor = tl.rsqrt(square), rescaling(square)
-    if tl.float16 != SOURCE and tl.max((factor != 1).to(tl.int32)) > 0:
-        square = tl.sum((value * factor) * (value * factor), 1, keep_dims=True) / WIDTH + eps * factor * factor
-        scale = tl.rsqrt(square) * factor
-    return scale
+def left_fp32(square: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """Whether some row's squares may have overflowed or vanished, which those of fp16 cannot."""
+    return x.dtype.element_ty != tl.float16 and tl.max((rescaling(square) != 1).to(tl.int32)) > 0
+
+
+@triton.jit
+def rescaled_inverse_rms(value: tl.tensor, square: tl.tensor, eps: tl.float32, WIDTH: tl.constexpr) -> tl.tensor:
+    factor = rescaling(square)
+    scaled = value * factor
+    return tl.rsqrt(tl.sum(scaled * scaled, 1, keep_dims=True) / WIDTH + eps * factor * factor) * factor
 
 
 def as_rows(x: Tensor) -> tuple[Tensor, int]:

@@ -17,7 +17,6 @@ from tilebook.cuda.toolchain import tl, triton
 from .odd_rows_cuda import locate
 from .rows_cuda import LOWEST, MASKED, Rows
 
-SPLIT_BYTES = 49152  # below this, a second launch costs more than splitting saves
 # All the rows under way must fit in the cache until their second pass. So the longer the row, the larger the program
 # and the fewer on each multiprocessor: (row bytes up to, block bytes, warps, registers for a thread, load ahead).
 STREAMING = [
@@ -117,7 +116,7 @@ def plan_long(rows: Rows, align: int, device: torch.device) -> tuple[list[Launch
     """One launch, or two and the number of partial results that pass between them."""
     width, row_bytes, multiprocessors = rows.shape[2], rows.shape[2] * rows.itemsize, gpu(device).multiprocessors
     if rows.along_memory:
-        if 2 * rows.tiles(1) < multiprocessors and row_bytes > SPLIT_BYTES:
+        if 2 * rows.tiles(1) < multiprocessors:
             return streamed(rows, align, 1, 8 * multiprocessors // rows.tiles(1), SPLIT, device)
         return streamed(rows, align, 1, 1, next(row[1:] for row in STREAMING if row_bytes <= row[0]), device)
 

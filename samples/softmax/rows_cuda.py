@@ -27,7 +27,8 @@ BUSY = 128  # about so many programs occupy a GPU
 def tile_rows(shape: tl.tuple, tile: tl.tensor, ROWS: tl.constexpr, INDEX: tl.constexpr) -> tl.tuple:
     """A tile's place in the batch, and its rows."""
     tiles = (shape[1] - 1) // ROWS + 1
-    return (tile // tiles).to(INDEX), (tile % tiles).to(INDEX) * ROWS + tl.arange(0, ROWS)
+    batch = tl.where(shape[0] == 1, 0, tile // tiles)  # Triton compiles apart for a 1, and drops the division
+    return batch.to(INDEX), (tile - batch * tiles).to(INDEX) * ROWS + tl.arange(0, ROWS)
 
 
 class Rows(NamedTuple):

@@ -162,7 +162,7 @@ def test_a_factory_follows_the_default_dtype(counted_linspace):
         torch.set_default_dtype(torch.float32)
 
 
-def test_a_factory_follows_the_default_device():
+def test_a_factory_follows_the_default_device(cpu):
     operator = ops.linspace.operator
     for name in ("cpu", "meta", "cpu"):
         with torch.device(name):

@@ -126,7 +126,7 @@ def test_an_unknown_model_and_a_second_swap_change_nothing():
         assert reason in report.left_alone[MLPS[0]]
 
 
-def test_an_adapter_added_after_the_swap_is_honoured():
+def test_an_adapter_added_after_the_swap_is_honoured(cpu):
     model = llama()
     untouched, adapter = copy.deepcopy(model), Adapted(32, 48)
     swap_mlps(model)

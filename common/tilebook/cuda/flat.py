@@ -33,16 +33,17 @@ def leftover(size: tl.tensor) -> tl.tuple:
     return at, at < size
 
 
-def block_for(size: int, itemsize: int) -> int:
-    """For four warps. A short stretch is all latency, and spreads better in small blocks."""
-    return 512 if size < 2**19 else (2048 if size < 2**26 else 4096) // itemsize
+def block_for(size: int, itemsize: int, loads: int = 1) -> int:
+    """For four warps, with 16 bytes for each thread, or several such `loads` in a long stretch. A short one is all
+    latency, and spreads better in smaller blocks."""
+    return 512 if size < 2**19 else 2048 // itemsize * (loads if size >= 2**22 else 1)
 
 
 def programs_for(size: int, block: int) -> int:
     return cdiv(size // 16 * 16, block) + (size % 16 > 0)
 
 
-def over(kernel: Any, size: int, itemsize: int, **fixed: Any) -> Launch:
+def over(kernel: Any, size: int, itemsize: int, loads: int = 1, **fixed: Any) -> Launch:
     """A launch of a kernel that has the parameters `size` and BLOCK."""
-    block = block_for(size, itemsize)
+    block = block_for(size, itemsize, loads)
     return Launch(kernel, programs_for(size, block), size=size, BLOCK=block, **fixed)
