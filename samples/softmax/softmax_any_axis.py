@@ -58,8 +58,10 @@ def long_axis_kernel(x: pypto.Tensor([pypto.DYNAMIC] * 4), out: pypto.Tensor([py
 def choose_budget(
     a: int, b: int, c: int, d: int, axis: int, order: tuple[int, ...], dtype: torch.dtype
 ) -> Space[Budget]:
-    # For each element: the values, the maximum and the sum widened to their size, and three tiles in transit.
-    return spread_box((a, b, c, d), axis, order, Budget(chip.UB_SAFE_BYTES // (3 * 4 + 3 * dtype.itemsize)))
+    # For each element: the values, a reduction that is widened to their size, the next load, the last store, and
+    # 2 bytes for the gaps that these leave in the buffer. To transpose a tile takes two more of its dtype.
+    live_bytes = 4 + 4 + (2 if order[3] == 3 else 4) * dtype.itemsize + 2
+    return spread_box((a, b, c, d), axis, order, Budget(chip.UB_SAFE_BYTES // live_bytes, piece_rows=8))
 
 
 def along_any_axis(out: torch.Tensor, x: torch.Tensor, box: Box) -> None:

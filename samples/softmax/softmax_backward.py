@@ -55,7 +55,8 @@ def gradient(x: pypto.Tensor, grad: pypto.Tensor, axis: int, summary: list[pypto
 @tunable(dynamic=4)
 def choose_budget(a: int, b: int, c: int, d: int, axis: int, dtype: torch.dtype) -> Space[Budget]:
     # For each element: y, grad, two reductions widened to their size, and three tiles on their way in or out.
-    return spread_box((a, b, c, d), axis, (0, 1, 2, 3), Budget(chip.UB_SAFE_BYTES // (4 * 4 + 3 * dtype.itemsize)))
+    most = Budget(chip.UB_SAFE_BYTES // (4 * 4 + 3 * dtype.itemsize), piece_rows=8)
+    return spread_box((a, b, c, d), axis, (0, 1, 2, 3), most)
 
 
 def launch(grad_x: torch.Tensor, grad_out: torch.Tensor, x: torch.Tensor, dim: int) -> None:

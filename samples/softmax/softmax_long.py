@@ -45,7 +45,8 @@ def combine(partials: list[pypto.Tensor], grid: Grid, block: pypto.SymbolicScala
     largest = pypto.amax(maxima, axis, True)
     shares = sums * pypto.exp(maxima - largest)
     total = pypto.sum(shares, axis, True)
-    return [largest, total, *[pypto.sum(mean * shares, axis, True) / total for mean in means]]
+    # The maximum is used first. If it waits for the sum, PyPTO widens them one after the other, not both at once.
+    return [not_before(total, largest), total, *[pypto.sum(mean * shares, axis, True) / total for mean in means]]
 
 
 def mean_of(weighted: pypto.Tensor, total: pypto.Tensor) -> pypto.Tensor:
