@@ -63,7 +63,9 @@ def plan(size: int, channels: int, run: int, dtype: torch.dtype, device: torch.d
         raise UnsupportedError("prelu in e4m3fn needs a GPU of compute capability 8.9 or later. Use e5m2 or fp16.")
     # Triton compiles apart for integers that are 1 or a multiple of 16, and shares their divisions by itself.
     group = min(16 // dtype.itemsize, next_power_of_2(run + 1) // 2) if run % 16 else 1
-    return over(prelu_kernel, size, dtype.itemsize, loads=2, run=run, CHANNELS=channels, GROUP=group, INDEX=index_type(size))
+    return over(
+        prelu_kernel, size, dtype.itemsize, loads=2, run=run, CHANNELS=channels, GROUP=group, INDEX=index_type(size)
+    )
 
 
 def launch(out: Tensor, x: Tensor, weight: Tensor) -> None:

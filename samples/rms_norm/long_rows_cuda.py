@@ -1,4 +1,7 @@
-"""Rows too long for registers. A program reads its row twice, the second time out of the cache."""
+"""Rows too long for registers, and rows whose squares leave fp32's range.
+
+A program reads such a row twice or three times, out of the cache after the first.
+"""
 
 from tilebook.cuda.arithmetic import read
 from tilebook.cuda.toolchain import tl, triton
@@ -8,6 +11,12 @@ from tilebook.cuda.toolchain import tl, triton
 def rescaling(square: tl.tensor) -> tl.tensor:
     """The factor that brings a row's squares into fp32's range, given their mean as it came out without one."""
     return tl.where(square > 1e30, 2.0**-80, tl.where(square < 1e-30, 2.0**80, 1.0))
+
+
+@triton.jit
+def left_fp32(square: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """Whether some row's squares may have overflowed or vanished, which those of fp16 cannot."""
+    return x.dtype.element_ty != tl.float16 and tl.max((rescaling(square) != 1).to(tl.int32)) > 0
 
 
 @triton.jit
@@ -30,20 +39,23 @@ def streamed_inverse_rms(x: tl.tensor, eps: tl.float32, WIDTH: tl.constexpr, BLO
 
 
 @triton.jit
+def stream_row(
+    out: tl.tensor, x: tl.tensor, weight: tl.tensor, eps: tl.float32, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    scale = streamed_inverse_rms(x, eps, WIDTH, BLOCK)
+    for start in range(0, WIDTH, BLOCK):
+        column = start + tl.arange(0, BLOCK)
+        inside = column < WIDTH
+        tl.store(out + column, read(x + column, inside) * scale * read(weight + column, inside), inside)
+
+
+@triton.jit
 def long_rows_kernel(
     out: tl.tensor, x: tl.tensor, weight: tl.tensor, eps: tl.float32, gap: tl.tensor,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    x += row * (WIDTH + gap)
-    scale = streamed_inverse_rms(x, eps, WIDTH, BLOCK)
-    for start in range(0, WIDTH, BLOCK):
-        column = start + tl.arange(0, BLOCK)
-        tl.store(
-            out + row * WIDTH + column,
-            read(x + column, column < WIDTH) * scale * read(weight + column, column < WIDTH),
-            column < WIDTH,
-        )
+    stream_row(out + row * WIDTH, x + row * (WIDTH + gap), weight, eps, WIDTH, BLOCK)
 
 
 @triton.jit

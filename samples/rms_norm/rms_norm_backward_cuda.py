@@ -13,8 +13,7 @@ from tilebook.cuda.launch import Launch, cdiv, gpu, next_power_of_2, planned, sc
 from tilebook.cuda.sums import sum_into
 from tilebook.cuda.toolchain import tl, triton
 
-from .long_rows_cuda import means_kernel
-from .rms_norm_cuda import left_fp32, rescaled_inverse_rms
+from .long_rows_cuda import left_fp32, means_kernel, rescaling
 
 LONGEST = 8192  # a longer row does not fit in registers
 
@@ -40,7 +39,9 @@ def rms_norm_backward_kernel(
             square = tl.where(present, tl.sum(value * value, 1, keep_dims=True) / WIDTH + eps, 1.0)
             scale = tl.rsqrt(square)
             if left_fp32(square, x):
-                scale = tl.where(present, rescaled_inverse_rms(value, square, eps, WIDTH), 0.0)
+                factor = rescaling(square)
+                square = tl.sum((value * factor) * (value * factor), 1, keep_dims=True) / WIDTH + eps * factor * factor
+                scale = tl.where(present, tl.rsqrt(square) * factor, 0.0)
             along = tl.sum(grad * weights * (value * scale), 1, keep_dims=True) / WIDTH
         else:
             scale, along = tl.load(known + 2 * row, present, 0), tl.load(known + 2 * row + 1, present, 0)

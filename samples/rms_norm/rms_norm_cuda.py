@@ -7,7 +7,7 @@ from tilebook.cuda.arithmetic import read
 from tilebook.cuda.launch import Launch, cdiv, next_power_of_2, planned
 from tilebook.cuda.toolchain import tl, triton
 
-from .long_rows_cuda import long_rows_kernel, rescaling
+from .long_rows_cuda import left_fp32, long_rows_kernel, stream_row
 
 
 @triton.jit
@@ -15,28 +15,19 @@ def rms_norm_kernel(
     out: tl.tensor, x: tl.tensor, weight: tl.tensor, eps: tl.float32, rows: tl.tensor, gap: tl.tensor,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    first = tl.program_id(0).to(tl.int64) * ROWS
+    row, column = first + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
     mask = (row < rows) & (column < WIDTH)
     value = read(x + row * (WIDTH + gap) + column, mask)
-    weights = tl.load(weight + column, column < WIDTH)  # before the sum, so that both loads wait together
+    weights = tl.load(weight + column, column < WIDTH)  # before the sum, so that both loads wait for memory together
     # EDIT: the formula.
     square = tl.sum(value * value, 1, keep_dims=True) / WIDTH + eps
     tl.store(out + row * WIDTH + column, value * tl.rsqrt(square) * weights, mask)
-    if left_fp32(square, x):  # rare, and last, so that the store does not wait for the test
-        tl.store(out + row * WIDTH + column, value * rescaled_inverse_rms(value, square, eps, WIDTH) * weights, mask)
 
-
-@triton.jit
-def left_fp32(square: tl.tensor, x: tl.tensor) -> tl.tensor:
-    """Whether some row's squares may have overflowed or vanished, which those of fp16 cannot."""
-    return x.dtype.element_ty != tl.float16 and tl.max((rescaling(square) != 1).to(tl.int32)) > 0
-
-
-@triton.jit
-def rescaled_inverse_rms(value: tl.tensor, square: tl.tensor, eps: tl.float32, WIDTH: tl.constexpr) -> tl.tensor:
-    factor = rescaling(square)
-    scaled = value * factor
-    return tl.rsqrt(tl.sum(scaled * scaled, 1, keep_dims=True) / WIDTH + eps * factor * factor) * factor
+    if left_fp32(square, x):  # rare, so it comes last and takes a way that needs few registers
+        tl.debug_barrier()
+        for again in range(first, tl.minimum(first + ROWS, rows)):
+            stream_row(out + again * WIDTH, x + again * (WIDTH + gap), weight, eps, WIDTH, 256)
 
 
 def as_rows(x: Tensor) -> tuple[Tensor, int]:
@@ -52,13 +43,13 @@ def plan(size: int, width: int, gap: int, itemsize: int) -> Launch:
     rows, block = size // width, next_power_of_2(width)
     if block > (32768 if rows <= 128 else 16384):
         return Launch(long_rows_kernel, rows, gap=gap, WIDTH=width, BLOCK=8192, num_warps=32)
-    elements, warps = 1024, min(max(block // 1024, 4), 16)
+    elements, warps = 2048, min(max(block // 1024, 4), 16)
     if size < 2**19:  # all latency, so spread it over many threads
-        elements, warps = 512, min(max(block // 512, 4), 16)
-    elif block >= 512 and width * itemsize % 8:  # single loads are slow, so let several rows share the weight's
-        elements = min(4 * block, 8192 if size >= 2**21 else 2048)
-    elif block <= 1024:  # one warp needs no shared memory to sum its rows
-        warps = 1
+        elements, warps = (256, 1) if block <= 256 else (512, min(max(block // 512, 4), 16))
+    elif width * itemsize % 8:  # single loads are slow, so let several rows share the weight's
+        elements, warps = (1024, 1) if block <= 256 else (min(4 * block, 8192 if size >= 2**21 else 2048), warps)
+    elif size >= 2**23 and block <= 1024:  # one warp needs no shared memory to sum its rows
+        elements, warps = 1024, 1
     height = min(max(elements // block, 1), next_power_of_2(rows))
     return Launch(
         rms_norm_kernel, cdiv(rows, height), rows=rows, gap=gap, WIDTH=width, ROWS=height, BLOCK=block, num_warps=warps

@@ -79,11 +79,14 @@ class Rows(NamedTuple):
             # Warps are slow to combine many rows, above all where a thread holds a piece of several.
             per_thread = 64 if rows % 16 == 0 and self.size >= 2**21 else 32 if self.size >= 2**19 else 8
             warps = cdiv(height * block, 32 * per_thread)
-        elif self.size < 2**21 or (width < 32 and width % 4):  # latency counts, so spread the work over many threads
-            height = max(min((512 if width < 64 else 1024) // block, next_power_of_2(rows)), 1)
-            warps = max(block // 1024, 8 if block >= 4096 else 4)
-        else:  # one warp needs no shared memory to reduce its rows
-            height, warps = max(1024 // block, 1), 1 if block <= 1024 else 4 if width <= 4096 else 8
+        elif self.size < 2**18 and block <= 256 and align == 1:  # all latency, and one warp reduces soonest
+            height, warps = min(max(128 // block, 1), next_power_of_2(rows)), 1
+        elif self.size < 2**21 or (width < 32 and width % 4):  # still short, so spread the work over many threads
+            height, warps = max((512 if width < 64 else 1024) // block, 1), max(block // 1024, 8 if block > 2048 else 4)
+        elif block <= 1024:
+            height, warps = 1024 // block, 2 if self.size < 2**23 and width % 16 == 0 else 1
+        else:
+            height, warps = 1, 4 if width <= 4096 else 8
         return self.launch(kernel, self.tiles(height), ROWS=height, BLOCK=block, num_warps=min(warps, 16), **fixed)
 
 
