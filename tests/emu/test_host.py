@@ -251,7 +251,7 @@ def test_the_blocks_own_error_is_not_hidden_by_a_gap():
 
 @pytest.mark.parametrize(
     ("mode", "comment", "wanted"),
-    [("SIM", "CostModelSimulationOutput", 1), ("NPU", "CostModelSimulationOutput", 0), ("SIM", "", 0)],
+    [("SIM", cost_model.FOLDER, 1), ("NPU", cost_model.FOLDER, 0), ("SIM", "", 0)],
 )
 def test_the_cost_model_runs_for_a_script_that_reads_its_files(mode, comment, wanted, tmp_path, monkeypatch):
     calls = []

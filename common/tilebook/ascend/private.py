@@ -172,6 +172,11 @@ def check_annotations_if_asked(kernel: Kernel, tensors: list[Any], annotations: 
         kernel._check_input_defs_match_tensors(tensors, annotations)
 
 
+def call_unintercepted(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """PyPTO's own call, with the kernel's own options."""
+    _vendor_call(kernel, *args, **kwargs)
+
+
 def asks_for_sim(kernel: Kernel) -> bool:
     return kernel._runtime_options["run_mode"] == pypto.RunMode.SIM.value
 

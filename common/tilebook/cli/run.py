@@ -116,8 +116,11 @@ def _require_module(name: str) -> None:
 
 
 def _users_frames(error: BaseException) -> traceback.StackSummary:
+    import torch
+
     from tilebook.emu.faults import PYPTO_FOLDER
 
-    ours = (str(Path(__file__).parents[1]) + "/", PYPTO_FOLDER, "<frozen", str(Path(threading.__file__).parent) + "/")
+    folders = Path(__file__).parents[1], Path(torch.__file__).parent / "_dynamo", Path(threading.__file__).parent
+    ours = (*(f"{folder}/" for folder in folders), PYPTO_FOLDER, "<frozen")
     frames = traceback.extract_tb(error.__traceback__)
     return traceback.StackSummary.from_list([frame for frame in frames if not frame.filename.startswith(ours)])

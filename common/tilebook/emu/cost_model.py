@@ -7,11 +7,13 @@ from typing import Any
 from tilebook.ascend import private
 from tilebook.ascend.worker import Worker
 
+FOLDER = "CostModelSimulationOutput"
+
 
 def is_wanted(kernel: private.Kernel) -> bool:
     """Whether the kernel asks for PyPTO's SIM mode, in a file that goes on to read what that mode leaves."""
     lines = linecache.getlines(private.source_function(kernel).__code__.co_filename)
-    return private.asks_for_sim(kernel) and any("CostModelSimulationOutput" in line for line in lines)
+    return private.asks_for_sim(kernel) and any(FOLDER in line for line in lines)
 
 
 def run(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -20,7 +22,7 @@ def run(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
     def job() -> None:
         os.chdir(folder)
-        private.compile_on_host(kernel, args, kwargs, model=True)
+        private.call_unintercepted(kernel, args, kwargs)
 
     with Worker(job) as worker:
         worker.result()
