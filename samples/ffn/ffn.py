@@ -1,6 +1,7 @@
-"""The feed-forward block: LayerNorm, up and gate projections, activation, down projection and residual.
+"""The feed-forward block: y = down(act(up(x)) * gate(x)).
 
-`up` is the projection that is activated. Llama calls that one gate_proj.
+`up` is the projection that is activated. Llama calls that one gate_proj. This kernel is the block as Llama has it.
+ffn_any_form.py adds a LayerNorm, biases and a residual to the same loop.
 """
 
 from typing import Any
@@ -9,114 +10,71 @@ import pypto
 import torch
 
 import tilebook
-from tilebook.tiles import cube_depths, from_fp32, merge_tiles, on_each_row, split_rows, to_fp32
+from tilebook.tiles import cube_depths, from_fp32, merge_tiles, split_rows, to_fp32
 
-from .ffn_arguments import Form, for_kernel
-from .ffn_formulas import activate, fp16_scale, normalise
-from .ffn_tiling import Tiling, choose_tiling, tile_after_cube, tile_of_rows
+from .ffn_any_form import any_form
+from .ffn_arguments import for_kernel
+from .ffn_formulas import activate
+from .ffn_tiling import Tiling, choose_tiling, tile_after_cube
 
 
-# EDIT: the formula.
 @pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
 def ffn_kernel(
     x: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),
     up: pypto.Tensor([pypto.STATIC, pypto.STATIC]),
     down: pypto.Tensor([pypto.STATIC, pypto.STATIC]),
     gate: pypto.Tensor([pypto.STATIC, pypto.STATIC]),
-    up_bias: pypto.Tensor([pypto.STATIC, pypto.STATIC]),
-    down_bias: pypto.Tensor([pypto.STATIC, pypto.STATIC]),
-    gate_bias: pypto.Tensor([pypto.STATIC, pypto.STATIC]),
-    norm_weight: pypto.Tensor([pypto.STATIC, pypto.STATIC]),
-    norm_bias: pypto.Tensor([pypto.STATIC, pypto.STATIC]),
-    kept_up: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),
-    kept_gate: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),
     out: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),
-    form: Form,
-    keeping: bool,
+    activation: str,
     tiling: Tiling,
 ):
     tokens, hidden = x.shape
-    is_fp16 = x.dtype == pypto.DT_FP16
-    # If nothing follows the last product, the cube unit rounds it and stores it straight into `out`.
-    y_dtype = pypto.DT_FP32 if is_fp16 or form.down_bias or form.residual != "none" else out.dtype
-    # The keys count the kinds of cube task in order: up and gate are the first, and -1 is any other.
+    # Cube tiles in one task. The keys count the kinds of task in order: up and gate are the first, and -1 is any other.
     pypto.set_pass_options(cube_nbuffer_setting={0: tiling.merge, -1: 1}, cube_l1_reuse_setting={-1: 1})
     merge_tiles(tiling.vector_merge)
 
     for row in pypto.loop(0, tokens, tiling.rows):
         valid = [pypto.min(tokens - row, tiling.rows), hidden]
         block = pypto.view(x, [tiling.rows, hidden], [row, 0], valid_shape=valid)
-        pypto.set_vec_tile_shapes(*tile_of_rows(hidden, tiling))
-        normed = block
-        if form.norm:
-            normed = normalise(to_fp32(block), form.eps)[0] * on_each_row(norm_weight, block)
-        if form.norm_bias:
-            normed = normed + on_each_row(norm_bias, block)
-        operand = for_cube(normed, x.dtype)
 
-        u = project(operand, up, form.by_rows, tiling.inner_columns, tiling)
-        u = u + on_each_row(up_bias, u) if form.up_bias else to_fp32(u)
-        h = activate(u, form.activation)
-        if form.gate:
-            g = project(operand, gate, form.by_rows, tiling.inner_columns, tiling)
-            if form.gate_bias:
-                g = g + on_each_row(gate_bias, g)
-            elif keeping:
-                g = to_fp32(g)
-            h = h * g
-        if keeping:  # for the backward pass
-            pypto.assemble(from_fp32(u, x.dtype), [row, 0], kept_up)
-            if form.gate:
-                pypto.assemble(from_fp32(g, x.dtype), [row, 0], kept_gate)
-        if is_fp16:  # h may be past 65,504 where the result is not, so such rows are scaled down
-            pypto.set_vec_tile_shapes(*tile_of_rows(form.inner, tiling))
-            scale = fp16_scale(h)
-            h = h / scale
+        # The cube cores store both products in fp32.
+        set_cube_tiles(block, tiling.inner_columns, tiling)
+        u = pypto.matmul(block, up, pypto.DT_FP32, b_trans=True)
+        g = pypto.matmul(block, gate, pypto.DT_FP32, b_trans=True)
 
-        y = project(from_fp32(h, x.dtype), down, form.by_rows, tiling.hidden_columns, tiling, y_dtype)
-        if is_fp16:
-            y = y * scale
-        if form.down_bias:
-            y = y + on_each_row(down_bias, y)
-        if form.residual != "none":
-            y = y * form.alpha + to_fp32(block if form.residual == "input" else normed) * form.beta
-        pypto.assemble(y if y.dtype == out.dtype else from_fp32(y, out.dtype), [row, 0], out)
+        # The vector cores load each once, in tiles that line up with the cube's, and store h in the input's dtype.
+        pypto.set_vec_tile_shapes(*tile_after_cube(tiling.inner_columns, tiling))
+        h = from_fp32(activate(to_fp32(u), activation) * g, x.dtype)  # EDIT: the formula.
+
+        # The cube cores round the last product as they store it.
+        set_cube_tiles(h, tiling.hidden_columns, tiling)
+        pypto.assemble(pypto.matmul(h, down, out.dtype, b_trans=True), [row, 0], out)
 
 
-def project(
-    a: pypto.Tensor, weight: pypto.Tensor, b_trans: bool, columns: int, tiling: Tiling, dtype: Any = pypto.DT_FP32
-) -> pypto.Tensor:
-    """a @ weight, summed in fp32 on the cube unit. The vector tiles that follow line up with the cube's."""
-    depths = cube_depths(tiling.rows, columns, a.shape[1], pypto.bytes_of(a.dtype), tiling.l1_kb)
+def set_cube_tiles(left: pypto.Tensor, columns: int, tiling: Tiling) -> None:
+    depths = cube_depths(tiling.rows, columns, left.shape[1], pypto.bytes_of(left.dtype), tiling.l1_kb)
     pypto.set_cube_tile_shapes([tiling.rows] * 2, depths, [columns] * 2)
-    pypto.set_vec_tile_shapes(*tile_after_cube(columns, tiling))
-    return pypto.matmul(a, weight, dtype, b_trans=b_trans)
-
-
-def for_cube(block: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
-    """The cube unit reads a view in place only if its width is a multiple of 16. A vector core copies any other."""
-    if block.dtype != dtype:
-        return from_fp32(block, dtype)
-    return block if block.shape[1] % 16 == 0 else from_fp32(to_fp32(block), dtype)
 
 
 def launch(out: torch.Tensor, x: torch.Tensor, *parameters: Any) -> None:
-    launch_keeping(out, x.new_empty(0), x.new_empty(0), x, *parameters)
+    """The parameters are those of `infer` in spec.py."""
+    weights, form = for_kernel(x, *parameters)
+    hidden = x.shape[-1]
+    # In fp16, h can overflow. And the cube unit reads a view in place only if its width is a multiple of 16.
+    if not form.is_plain or x.dtype == torch.float16 or hidden % 16:
+        any_form(out, [x.new_empty(0)] * 2, x, weights, form)
+        return
+    for x_rows, out_rows in split_rows(x.contiguous().view(-1, hidden), out.view(-1, hidden)):
+        tiling = choose_tiling(len(x_rows), hidden, form.inner, 2, False, x.dtype)
+        ffn_kernel(x_rows, *weights[:3], out_rows, form.activation, tiling)
 
 
 def launch_keeping(
     out: torch.Tensor, kept_up: torch.Tensor, kept_gate: torch.Tensor, x: torch.Tensor, *parameters: Any
 ) -> None:
-    """Fills `kept_up` and `kept_gate` too, unless they are empty. The parameters are those of `infer` in spec.py."""
-    if out.numel() == 0:
-        return
-    weights, form = for_kernel(x, *parameters)
-    hidden, keeping = x.shape[-1], kept_up.numel() > 0
-    tokens = x.contiguous().view(-1, hidden)
-    kept = [t if t.numel() else x.new_empty(len(tokens), 1) for t in (kept_up, kept_gate)]  # or a stand-in
-    for x_rows, *outputs in split_rows(tokens, *kept, out.view(-1, hidden)):
-        tiling = choose_tiling(len(x_rows), hidden, form.inner, 2 if form.gate else 1, x.dtype)
-        ffn_kernel(x_rows, *weights, *outputs, form, keeping, tiling)
+    """Runs in place of `launch` when gradients will be needed."""
+    if out.numel():
+        any_form(out, [kept_up, kept_gate], x, *for_kernel(x, *parameters))
 
 
 if __name__ == "__main__":

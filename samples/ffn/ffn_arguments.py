@@ -25,6 +25,12 @@ class Form:
     alpha: float
     beta: float
 
+    @property
+    def is_plain(self) -> bool:
+        """Gated, and nothing more."""
+        extras = self.up_bias or self.down_bias or self.gate_bias or self.norm or self.residual != "none"
+        return self.gate and self.by_rows and not extras
+
 
 def for_kernel(
     x: torch.Tensor,

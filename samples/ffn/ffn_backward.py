@@ -10,9 +10,9 @@ import pypto
 import torch
 
 import tilebook
-from tilebook.tiles import Space, from_fp32, merge_tiles, on_each_row, split_rows, to_fp32, tunable
+from tilebook.tiles import Space, from_fp32, merge_tiles, not_before, on_each_row, split_rows, to_fp32, tunable
 
-from .ffn import for_cube, project
+from .ffn_any_form import for_cube, project
 from .ffn_arguments import Form, for_kernel
 from .ffn_formulas import activate, fp16_scale, normalise, row_mean, slope
 from .ffn_tiling import Tiling, tile_of_rows, tilings
@@ -53,17 +53,16 @@ def ffn_backward_kernel(
         grad_h = grad_h * (1.0 if form.residual == "none" else form.alpha)
 
         u = to_fp32(pypto.view(kept_up, [tiling.rows, form.inner], [row, 0], valid_shape=[rows, form.inner]))
-        h = activate(u, form.activation)
+        h, grad_u = activate(u, form.activation), grad_h * slope(u, form.activation)
         if form.gate:
             g = to_fp32(pypto.view(kept_gate, [tiling.rows, form.inner], [row, 0], valid_shape=[rows, form.inner]))
-            grad_g = from_fp32(grad_h * h, x.dtype)
+            grad_u = grad_u * g
+            grad_g = from_fp32(not_before(grad_u, grad_h * h), x.dtype)
             pypto.assemble(grad_g, [row, 0], all_grad_g)
-            h, grad_h = h * g, grad_h * g
-        grad_u = from_fp32(grad_h * slope(u, form.activation), x.dtype)
+            h = h * g
+        h, grad_u = not_before(grad_u, h), from_fp32(grad_u, x.dtype)
         pypto.assemble(grad_u, [row, 0], all_grad_u)
-        if (
-            x.dtype == pypto.DT_FP16
-        ):  # a row of h that overflows passes its scale to the other factor of down's gradient
+        if x.dtype == pypto.DT_FP16:  # a row of h that overflows hands its scale to grad_y, which it is multiplied by
             pypto.set_vec_tile_shapes(*tile_of_rows(form.inner, tiling))
             scale = fp16_scale(h)
             h = h / scale
@@ -82,13 +81,13 @@ def ffn_backward_kernel(
             block = to_fp32(pypto.view(x, [tiling.rows, hidden], [row, 0], valid_shape=[rows, hidden]))
             unit, deviation = normalise(block, form.eps)
             weight = on_each_row(norm_weight, block)
-            normed = unit * weight + on_each_row(norm_bias, block) if form.norm_bias else unit * weight
-            pypto.assemble(from_fp32(normed, x.dtype), [row, 0], all_normed)
-            grad_n = to_fp32(grad_n)
-            pypto.assemble(from_fp32(grad_n, x.dtype), [row, 0], all_grad_normed)
-            pypto.assemble(from_fp32(grad_n * unit, x.dtype), [row, 0], all_norm_terms)
-            grad_unit = grad_n * weight
+            grad_normed = to_fp32(grad_n)
+            grad_unit = grad_normed * weight
             grad_n = (grad_unit - row_mean(grad_unit) - unit * row_mean(grad_unit * unit)) / deviation
+            normed = unit * weight + on_each_row(norm_bias, block) if form.norm_bias else unit * weight
+            pypto.assemble(from_fp32(not_before(grad_n, normed), x.dtype), [row, 0], all_normed)
+            pypto.assemble(from_fp32(not_before(grad_n, grad_normed), x.dtype), [row, 0], all_grad_normed)
+            pypto.assemble(from_fp32(not_before(grad_n, grad_normed * unit), x.dtype), [row, 0], all_norm_terms)
         if form.residual == "input":
             grad_n = grad_n + to_fp32(grad_y) * form.beta
         pypto.assemble(from_fp32(grad_n, x.dtype), [row, 0], grad_x)

@@ -31,9 +31,11 @@ def tile_of_rows(width: int, tiling: Tiling) -> tuple[int, int]:
 
 
 @tunable
-def choose_tiling(tokens: int, hidden: int, inner: int, projections: int, dtype: torch.dtype) -> Space[Tiling]:
-    # EDIT: the elements of a vector tile. Five fp32 tiles of this size fit the buffer.
-    return tilings(tokens, [(hidden, inner, projections), (inner, hidden, 1)], dtype, 8192)
+def choose_tiling(
+    tokens: int, hidden: int, inner: int, projections: int, keeping: bool, dtype: torch.dtype
+) -> Space[Tiling]:
+    # EDIT: the elements of a vector tile. Five fp32 tiles fit the buffer, or seven if some are kept for the backward.
+    return tilings(tokens, [(hidden, inner, projections), (inner, hidden, 1)], dtype, 6144 if keeping else 8192)
 
 
 def tilings(tokens: int, products: list[tuple[int, int, int]], dtype: torch.dtype, elements: int) -> Space[Tiling]:
@@ -55,4 +57,5 @@ def tilings(tokens: int, products: list[tuple[int, int, int]], dtype: torch.dtyp
         "rows": sizes,
         "vector_elements": (elements // 2, elements),
     }
-    return Space(rule, others=[replace(rule, l1_kb=L1_KB // 2)], vary=vary, fits=fits)
+    small = replace(rule, rows=min(round_up(ceil_div(tokens, 3), 16), rule.rows))
+    return Space(rule, others=[replace(rule, l1_kb=L1_KB // 2)], vary=vary, fits=fits, small=small)

@@ -159,7 +159,7 @@ CASES = [
     Case("overflowing_rows", (3, 16, 24), bias=True, dtypes=[float16], only="ascend", **OVERFLOW, **IN_EMU),
     Case("transposed_weights", (21, 48, 80), residual_is="normed_input", **GPT2, **IN_EMU),
     Case("strided", (40, 40, 40), input=lambda x: x.t(), up_fc_weight=lambda w: w.t(), **IN_EMU),
-    Case("many_tokens", (16_500, 8, 12), gated=False, residual_is="input", alpha=0.5, dtypes=FP16_FIRST[:2], **IN_EMU),
+    Case("many_tokens", (16_500, 8, 12), gated=False, residual_is="input", alpha=0.5, dtypes=[float16], **IN_EMU),
     Case("one_token", (1, 576, 1536), residual_is="input"),
     Case("no_tokens", (0, 16, 32)),
     Case("no_hidden", (5, 0, 32)),

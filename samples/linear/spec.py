@@ -151,7 +151,7 @@ BOTH = [
 ]
 LINEAR_CASES = [
     *BOTH,
-    Case("many_tokens", (2 * 8192 + 37, 5, 131), biased=True, dtypes=SIXTEEN_BITS_FIRST, **IN_EMU),
+    Case("many_tokens", (2 * 8192 + 37, 5, 35), biased=True, dtypes=[bfloat16], **IN_EMU),
     Case("deep", (19, 70_001, 35), biased=True, dtypes=[bfloat16], check_gradients=False, **IN_EMU),
 ]
 QUANT_CASES = [

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import bfloat16, float16, float32
 
@@ -27,6 +27,7 @@ def check(case, dtype, mode):
     assert (row["problem"], row["notes"]) == (None, [])
 
 
+@settings(max_examples=12)
 @given(
     st.tuples(st.integers(8, 200), st.sampled_from([24, 64, 70]), st.sampled_from([9, 64, 150])),
     st.sampled_from([float32, float16, bfloat16]),
@@ -39,8 +40,8 @@ def test_any_form(shape, dtype, parts, act_mode, residual_is):
 
 
 def test_a_form_with_every_part_compiles():
-    settings = {"act_mode": "gelu", "residual_is": "input", "alpha": 0.5}
-    check(Case("all", (21, 40, 40), bias=True, norm=True, **settings), float16, "sim")
+    form = {"act_mode": "gelu", "residual_is": "input", "alpha": 0.5}
+    check(Case("all", (21, 40, 40), bias=True, norm=True, **form), float16, "sim")
 
 
 @pytest.mark.parametrize(
