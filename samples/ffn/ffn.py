@@ -15,7 +15,7 @@ from tilebook.tiles import cube_depths, from_fp32, merge_tiles, split_rows, to_f
 from .ffn_any_form import any_form
 from .ffn_arguments import for_kernel
 from .ffn_formulas import activate
-from .ffn_tiling import Tiling, choose_tiling, tile_after_cube
+from .ffn_tiling import Tiling, choose_tiling, live_tiles, tile_after_cube
 
 
 @pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
@@ -65,7 +65,7 @@ def launch(out: torch.Tensor, x: torch.Tensor, *parameters: Any) -> None:
         any_form(out, [x.new_empty(0)] * 2, x, weights, form)
         return
     for x_rows, out_rows in split_rows(x.contiguous().view(-1, hidden), out.view(-1, hidden)):
-        tiling = choose_tiling(len(x_rows), hidden, form.inner, 2, False, x.dtype)
+        tiling = choose_tiling(len(x_rows), hidden, form.inner, 2, live_tiles(form.activation), x.dtype)
         ffn_kernel(x_rows, *weights[:3], out_rows, form.activation, tiling)
 
 

@@ -7,7 +7,7 @@ from tilebook.tiles import cube_depths, from_fp32, merge_tiles, not_before, on_e
 
 from .ffn_arguments import Form
 from .ffn_formulas import activate, fp16_scale, normalise
-from .ffn_tiling import Tiling, choose_tiling, tile_after_cube, tile_of_rows
+from .ffn_tiling import Tiling, choose_tiling, live_tiles, tile_after_cube, tile_of_rows
 
 
 # EDIT: the formula, for every form that ffn.py's kernel does not take.
@@ -92,6 +92,7 @@ def any_form(
     hidden, keeping = x.shape[-1], kept[0].numel() > 0
     tokens = x.contiguous().view(-1, hidden)
     kept = [tensor if tensor.numel() else x.new_empty(len(tokens), 1) for tensor in kept]  # or a stand-in
+    live = live_tiles(form.activation, keeping)
     for x_rows, *outputs in split_rows(tokens, *kept, out.view(-1, hidden)):
-        tiling = choose_tiling(len(x_rows), hidden, form.inner, 2 if form.gate else 1, keeping, x.dtype)
+        tiling = choose_tiling(len(x_rows), hidden, form.inner, 2 if form.gate else 1, live, x.dtype)
         any_form_kernel(x_rows, *weights, *outputs, form, keeping, tiling)

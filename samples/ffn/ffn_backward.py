@@ -95,8 +95,7 @@ def ffn_backward_kernel(
 
 @tunable
 def choose_backward_tiling(tokens: int, hidden: int, inner: int, projections: int, dtype: torch.dtype) -> Space[Tiling]:
-    # About twice as many tiles are live as in the forward kernel.
-    return tilings(tokens, [(hidden, inner, 1), (inner, hidden, projections)], dtype, 4096)
+    return tilings(tokens, [(hidden, inner, 1), (inner, hidden, projections)], live=11, dtype=dtype)
 
 
 def launch(

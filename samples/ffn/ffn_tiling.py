@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from tilebook.tiles import L1_KB, Space, ceil_div, cube_tile_fits, cube_tilings, round_up, tunable
+from tilebook.tiles import L1_KB, Space, ceil_div, chip, cube_tile_fits, cube_tilings, round_up, tunable
 
 
 @dataclass(frozen=True)
@@ -30,16 +30,21 @@ def tile_of_rows(width: int, tiling: Tiling) -> tuple[int, int]:
     return min(tiling.vector_elements // columns, tiling.rows, 128), columns
 
 
+def live_tiles(activation: str, keeping: bool = False) -> int:
+    # EDIT: how many fp32 tiles a vector core holds at once, between the products.
+    return (7 if activation == "gelu" else 5) + (2 if keeping else 0)
+
+
 @tunable
 def choose_tiling(
-    tokens: int, hidden: int, inner: int, projections: int, keeping: bool, dtype: torch.dtype
+    tokens: int, hidden: int, inner: int, projections: int, live: int, dtype: torch.dtype
 ) -> Space[Tiling]:
-    # EDIT: the elements of a vector tile. Five fp32 tiles fit the buffer, or seven if some are kept for the backward.
-    return tilings(tokens, [(hidden, inner, projections), (inner, hidden, 1)], dtype, 6144 if keeping else 8192)
+    return tilings(tokens, [(hidden, inner, projections), (inner, hidden, 1)], live, dtype)
 
 
-def tilings(tokens: int, products: list[tuple[int, int, int]], dtype: torch.dtype, elements: int) -> Space[Tiling]:
+def tilings(tokens: int, products: list[tuple[int, int, int]], live: int, dtype: torch.dtype) -> Space[Tiling]:
     """Each of `products` is a depth, a width and a count. Those as wide as the inner layer come first."""
+    elements = chip.UB_SAFE_BYTES // (4 * live) // 2048 * 2048
     wide, narrow = cube_tilings(tokens, products, dtype.itemsize)
     vector_merge = ceil_div(wide.rows * wide.tile_columns, elements)  # a vector task for each cube tile
     rule = Tiling(wide.rows, wide.tile_columns, narrow.tile_columns, wide.merge, L1_KB, elements, vector_merge)

@@ -136,7 +136,8 @@ def _few_tilings(products: tuple[Product, ...], itemsize: int, cores: int) -> li
         # A product that waits for another has short tasks, so that those that are ready fill the gaps.
         merges = range(1, _MOST_MERGED + 1 if product is products[0] else 2)
         widths = [n for n in sizes if cube_tile_fits(tile_rows, n, itemsize, L1_KB)]
-        tilings = [CubeTiling(tile_rows, n, merge, 1) for merge in merges for n in widths]
+        width = round_up(product[1], sizes[0])
+        tilings = [CubeTiling(tile_rows, n, m, 1) for m in merges for n in widths if n * max(m - 1, 1) <= width]
         return min(((_busiest_core(t, rows, product, itemsize, cores), t) for t in tilings), key=lambda pair: pair[0])
 
     def best(rows: int) -> tuple[CubeTiling, ...]:
