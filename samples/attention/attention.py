@@ -6,9 +6,9 @@ import pypto
 import torch
 
 import tilebook
-from tilebook.tiles import Space, from_fp32, merge_tiles, round_up, tunable
+from tilebook.tiles import Space, from_fp32, merge_tiles, not_before, round_up, tunable
 
-from .attention_blocks import as_matrix, corner, length_of, new_state, product, read_state, set_row_tiles
+from .attention_blocks import as_matrix, corner, length_of, new_state, product, read_state, scores_of, set_row_tiles
 from .attention_causal import attend_causally
 
 
@@ -51,12 +51,16 @@ def attention_kernel(
                 v_block = pypto.view(v, [tiling.keys, padded], v_at, valid_shape=[columns, dim])
 
                 # Attention over this block alone, but for the division. Each score moves 12 bytes between the cores.
+                scores = scores_of(q_block, k_block)
                 set_row_tiles(tiling.queries, tiling.keys)
-                scores = product(q_block, k_block, b_trans=True) * scale  # EDIT: the scores.
+                pypto.set_pass_options(sg_set_scope=1)  # these make one task, which holds nothing else
+                scores = scores * scale  # EDIT: the scores.
                 top = pypto.amax(scores, -1, True)
                 weights = pypto.exp(scores - top)
                 total = pypto.sum(weights, -1, True)
-                mixed = product(from_fp32(weights, v.dtype), v_block)
+                top, weights = not_before(total, top), from_fp32(weights, v.dtype)
+                pypto.set_pass_options(sg_set_scope=-1)
+                mixed = product(weights, v_block)
 
                 # The online softmax: this block and the earlier ones are rescaled to the higher top, and added.
                 set_row_tiles(tiling.queries, padded)
@@ -74,17 +78,16 @@ def attention_kernel(
 @tunable
 def choose_tiling(queries: int, dim: int, dtype: torch.dtype) -> Space[Tiling]:
     """The number of keys plays no part, so a cache can grow with no compile. Few queries often mean many keys."""
-    block = 16 if queries <= 16 else 128 if queries <= 512 else 256
+    block, keys = (16, 2048) if queries <= 16 else (128, 512) if queries <= 512 else (256, 1024)
     return Space(
-        Tiling(block, 512 if block == 128 else 1024, merge=3, reuse=8),
+        Tiling(block, keys, merge=8, reuse=8),
         vary={
             "keys": (128, 256, 512, 1024, 2048),
             "queries": (16, 64, 128, 256, 512),
-            "merge": (1, 2, 3),
+            "merge": (2, 4, 8, 16),
             "reuse": (1, 2, 4, 8, 16),
         },
-        # A task finds the tops of all its tiles first, so they must all fit the buffer at once.
-        fits=lambda t: t.queries % 16 == t.keys % 16 == 0 and t.keys <= 4096 and t.merge <= 3,
+        fits=lambda t: t.queries % 16 == t.keys % 16 == 0 and t.keys <= 4096,
         small=Tiling(16, 32, merge=2, reuse=2),
     )
 

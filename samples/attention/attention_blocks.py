@@ -5,6 +5,8 @@ import torch
 
 from tilebook.tiles import L1_KB, UnsupportedError, ceil_div, chip, cube_depths
 
+CUBE_ROWS = 128
+
 Index = int | pypto.SymbolicScalar
 # For each query, over some of the keys: the top score, the sum of exp(score - top), and the values mixed by those.
 State = list[pypto.Tensor]
@@ -46,6 +48,8 @@ def read_state(carried: State, row: int, like: pypto.Tensor) -> State:
 def set_row_tiles(rows: int, width: int, elements: int = 8192) -> None:
     """Vector tiles of whole rows, as few and as equal as can be. By default five of them fit the buffer in fp32."""
     most = min(elements // width, chip.REDUCE_TILE_ROWS)
+    if rows > CUBE_ROWS:  # a cube tile is stored once more for each vector tile that lies across its edge
+        most = 1 << (most.bit_length() - 1)
     pypto.set_vec_tile_shapes(ceil_div(rows, ceil_div(rows, most)), width)
 
 
@@ -53,8 +57,15 @@ def product(
     a: pypto.Tensor, b: pypto.Tensor, b_trans: bool = False, dtype: pypto.DataType = pypto.DT_FP32
 ) -> pypto.Tensor:
     """A matmul in the largest tiles that fit. Its loads take half of L1, so the next can arrive meanwhile."""
-    rows = min(a.shape[0], 128)
+    rows = min(a.shape[0], CUBE_ROWS)
     columns = min(b.shape[0 if b_trans else 1], chip.L0_RESULT_BYTES // (4 * rows) // 16 * 16, 512)
     depths = cube_depths(rows, columns, a.shape[1], pypto.bytes_of(a.dtype), L1_KB // 2)
     pypto.set_cube_tile_shapes([rows, rows], depths, [columns, columns])
     return pypto.matmul(a, b, dtype, b_trans=b_trans)
+
+
+def scores_of(q: pypto.Tensor, k: pypto.Tensor) -> pypto.Tensor:
+    """q @ k.T behind a view. Without one, a scope that reads the scores pulls the matmul into its vector task."""
+    scores = product(q, k, b_trans=True)
+    rows, columns = scores.valid_shape  # past the last query there may be neither, but amax wants a column
+    return pypto.view(scores, scores.shape, [0, 0], valid_shape=[rows, pypto.max(columns, 1)])

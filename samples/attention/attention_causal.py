@@ -13,7 +13,7 @@ import torch
 
 from tilebook.tiles import Space, ceil_div, from_fp32, merge_tiles, not_before, round_up, tunable
 
-from .attention_blocks import Index, State, corner, length_of, new_state, product, read_state, set_row_tiles
+from .attention_blocks import Index, State, corner, length_of, new_state, product, read_state, scores_of, set_row_tiles
 
 
 @dataclass(frozen=True)
@@ -80,17 +80,10 @@ def view_head(
     return pypto.view(matrix, [rows, round_up(dim, 16)], at, valid_shape=[valid_rows, dim])
 
 
-def scores_of(q: pypto.Tensor, k: pypto.Tensor) -> pypto.Tensor:
-    """Unless it reads them through a view, the scope in `attend` pulls the matmul into its vector task."""
-    scores = product(q, k, b_trans=True)
-    rows, columns = scores.valid_shape  # a strip past the last query has neither, but amax wants a column
-    return pypto.view(scores, scores.shape, [0, 0], valid_shape=[rows, pypto.max(columns, 1)])
-
-
 def strip_scores(q: pypto.Tensor, k: pypto.Tensor, first: int, strip: int) -> list[pypto.Tensor]:
     """The scores left of the strip's square on the diagonal, if there are any, and then that square."""
-    spans = [(0, first), (first, first + strip)]
-    return [scores_of(q[first : first + strip, :], k[start:stop, :]) for start, stop in spans if start < stop]
+    q, spans = q[first : first + strip, :], [(0, first), (first, first + strip)]
+    return [scores_of(q, k[start:stop, :]) for start, stop in spans if start < stop]
 
 
 def attend(
@@ -159,7 +152,7 @@ def choose_causal_tiling(queries: int, dim: int, dtype: torch.dtype) -> Space[Ca
         "tile_elements": (8192, most),
         "strip": (16, 64, 128),
     }
-    rule = CausalTiling(block, max(block, 512), min(block, 128), most, merge=16, reuse=8)
+    rule = CausalTiling(block, max(block, 512), min(block, 128), most, merge=16, reuse=32)
     return Space(rule, vary=vary, fits=fits, small=CausalTiling(32, 48, 16, 512, merge=2, reuse=2))
 
 

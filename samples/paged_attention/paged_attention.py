@@ -52,10 +52,12 @@ def paged_attention_kernel(
                 v_block = gather(v_cache, slots, head * dim, width, length - start, tiling.piece)
                 scores = times_pieces(spread_queries(q, row, tiling.heads, group), k_block, tiling.piece, True)
                 set_row_tiles(rows, keys)
+                pypto.set_pass_options(sg_set_scope=1)  # these make one task, which holds nothing else
                 scores = scores * scale  # EDIT: the scores.
                 top = pypto.amax(scores, -1, True)
                 weights = pypto.exp(scores - top)
                 total, weights = pypto.sum(weights, -1, True), from_fp32(weights, q.dtype)
+                pypto.set_pass_options(sg_set_scope=-1)
                 mixed = own_columns(times_pieces(weights, v_block, tiling.piece, False), group, dim)
                 if not pypto.cond(pypto.is_loop_begin(start)):  # the online softmax, as in the attention sample
                     highest = pypto.maximum(top, old_top)

@@ -46,7 +46,9 @@ def times_pieces(a: pypto.Tensor, block: pypto.Tensor, piece: int, transposed: b
     largest = chip.L0_OPERAND_BYTES // 2 // (max(rows, columns) * pypto.bytes_of(a.dtype))
     depths[0] = max([16] + [n for n in range(16, largest + 1, 16) if depths[2] % n == 0])
     pypto.set_cube_tile_shapes([rows, rows], depths, [columns, columns])
-    return pypto.matmul(a, block, pypto.DT_FP32, b_trans=transposed)
+    result = pypto.matmul(a, block, pypto.DT_FP32, b_trans=transposed)
+    # Without a view between them, a scope that reads the result pulls the matmul into its vector task.
+    return pypto.view(result, result.shape, [0, 0], valid_shape=result.valid_shape)
 
 
 def set_row_tiles(rows: int, width: int) -> None:
