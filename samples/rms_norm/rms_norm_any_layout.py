@@ -36,7 +36,7 @@ def any_layout_kernel(
     merge_tiles(cut.run * cut.merge)
 
     partials = scan(x, cut, out.shape, width) if cut.in_pieces else []
-    for block in pypto.loop(grid.blocks, submit_before_loop=cut.in_pieces, unroll_list=[cut.merge]):
+    for block in pypto.loop(grid.blocks, submit_before_loop=cut.in_pieces, unroll_list=[cut.unroll]):
         pypto.set_pass_options(sg_set_scope=1)  # the tiles share their rms or their weights, so they make one task
         summary = combine(partials, grid, block, eps, x.dtype) if cut.in_pieces else []
         for tile in grid.tiles(block):

@@ -52,7 +52,7 @@ def rms_norm_backward_kernel(
 
     partials = scan(x, cut, grad_x.shape, width, grad, weight) if cut.in_pieces else []
     sums = pypto.tensor([grid.counts[0], width], pypto.DT_FP32)
-    for block in pypto.loop(grid.blocks, submit_before_loop=cut.in_pieces, unroll_list=[cut.merge]):
+    for block in pypto.loop(grid.blocks, submit_before_loop=cut.in_pieces, unroll_list=[cut.unroll]):
         pypto.set_pass_options(sg_set_scope=1)  # the tiles share their rms or their weights, so they make one task
         summary = combine(partials, grid, block, eps, x.dtype) if cut.in_pieces else []
         for tile in grid.tiles(block):

@@ -31,7 +31,7 @@ def scan(x: pypto.Tensor, cut: Cut, shape: list, width: int, *factors: pypto.Ten
     """
     grid = Grid(cut.tile_by_tile, shape)
     partials = [pypto.tensor(grid.partial_shape, pypto.DT_FP32) for _ in range(2 if factors else 1)]
-    for block in pypto.loop(grid.blocks, name="scan", idx_name="scanned", unroll_list=[grid.cut.merge]):
+    for block in pypto.loop(grid.blocks, name="scan", idx_name="scanned", unroll_list=[grid.cut.unroll]):
         tile, at = grid.tiles(block)[0], grid.partial(block).at
         values = to_fp32(pypto.view(x, tile.shape, tile.source, valid_shape=tile.valid))
         share = root_mean_square(values, grid.axis, width, 0.0, x.dtype)

@@ -30,7 +30,7 @@ def any_axis_kernel(x: pypto.Tensor([pypto.DYNAMIC] * 4), out: pypto.Tensor([pyp
     pypto.set_vec_tile_shapes(*cut.tile)
     merge_tiles(cut.merge)
 
-    for block in pypto.loop(grid.blocks, unroll_list=[cut.merge]):  # unrolled, so that there are tiles to merge
+    for block in pypto.loop(grid.blocks, unroll_list=[cut.unroll]):  # unrolled, so that there are tiles to merge
         tile = grid.tiles(block)[0]
         values = to_fp32(pypto.view(x, tile.shape, tile.source, valid_shape=tile.valid))
         powers = pypto.exp(values - pypto.amax(values, grid.axis, True))
@@ -46,7 +46,7 @@ def long_axis_kernel(x: pypto.Tensor([pypto.DYNAMIC] * 4), out: pypto.Tensor([py
 
     partials = scan(x, grid)
     # One barrier is far cheaper than tracking which block waits for which.
-    for block in pypto.loop(grid.blocks, submit_before_loop=True, unroll_list=[cut.merge]):
+    for block in pypto.loop(grid.blocks, submit_before_loop=True, unroll_list=[cut.unroll]):
         pypto.set_pass_options(sg_set_scope=1)  # the tiles share the maximum and the sum, so they make one task
         largest, total = combine(partials, grid, block)
         for tile in grid.tiles(block):

@@ -35,7 +35,7 @@ def softmax_backward_kernel(
     merge_tiles(cut.merge)
 
     partials = scan(x, grid, grad) if cut.in_pieces else []
-    for block in pypto.loop(grid.blocks, submit_before_loop=cut.in_pieces, unroll_list=[cut.merge]):
+    for block in pypto.loop(grid.blocks, submit_before_loop=cut.in_pieces, unroll_list=[cut.unroll]):
         pypto.set_pass_options(sg_set_scope=1 if cut.in_pieces else -1)  # tiles that share a summary make one task
         summary = combine(partials, grid, block) if cut.in_pieces else []
         for tile in grid.tiles(block):

@@ -13,29 +13,25 @@ def scan(x: pypto.Tensor, grid: Grid, grad: pypto.Tensor | None = None) -> list[
     """A summary of each block: its maximum, its sum of exp(x - maximum), and the mean of `grad` by those weights."""
     axis = grid.axis
     partials = [pypto.tensor(grid.partial_shape, pypto.DT_FP32) for _ in range(2 if grad is None else 3)]
-    for block in pypto.loop(grid.blocks, name="scan", idx_name="scanned", unroll_list=[grid.cut.merge]):
+    for block in pypto.loop(grid.blocks, name="scan", idx_name="scanned", unroll_list=[grid.cut.unroll]):
         pypto.set_pass_options(sg_set_scope=1)  # one task, so that the running summary stays in its buffer
-        running: list[pypto.Tensor] = []
+        largest, running = LOWEST, []
         for tile in grid.tiles(block):  # a Python loop, unrolled at compile time
             values = to_fp32(pypto.view(x, tile.shape, tile.source, valid_shape=tile.valid))
-            largest = pypto.maximum(pypto.amax(values, axis, True), LOWEST)
-            powers = pypto.exp(values - largest)
-            own = [largest, pypto.sum(powers, axis, True)]
+            raised = pypto.maximum(pypto.amax(values, axis, True), largest)
+            powers = pypto.exp(values - raised)
+            # The sum so far was made with the old maximum, so it shrinks to fit the new one.
+            kept = running[0] * pypto.exp(largest - raised) if running else raised * 0.0
+            largest, updated = raised, [kept + pypto.sum(powers, axis, True)]
             if grad is not None:
-                weighted = powers * to_fp32(pypto.view(grad, tile.shape, tile.at, valid_shape=tile.valid))
-                own.append(mean_of(pypto.sum(weighted, axis, True), own[1]))
-            running = joined(running, own) if running else own
-        for value, partial in zip(running, partials, strict=True):
+                upstream = to_fp32(pypto.view(grad, tile.shape, tile.at, valid_shape=tile.valid))
+                weighted = pypto.sum(powers * upstream, axis, True)
+                weighted = running[1] * kept + weighted if running else weighted
+                updated.append(weighted / pypto.maximum(updated[0], 1.0))  # a sum is under 1 only if all were -inf
+            running = updated
+        for value, partial in zip([largest, *running], partials, strict=True):
             pypto.assemble(not_before(running[-1], value), grid.partial(block).at, partial)
     return partials
-
-
-def joined(first: list[pypto.Tensor], second: list[pypto.Tensor]) -> list[pypto.Tensor]:
-    """One summary from two. Each sum was made with its own maximum, so it shrinks to fit the common one."""
-    largest = pypto.maximum(first[0], second[0])
-    left, right = [summary[1] * pypto.exp(summary[0] - largest) for summary in (first, second)]
-    total = left + right
-    return [largest, total, *[mean_of(a * left + b * right, total) for a, b in zip(first[2:], second[2:], strict=True)]]
 
 
 def combine(partials: list[pypto.Tensor], grid: Grid, block: pypto.SymbolicScalar) -> list[pypto.Tensor]:
@@ -47,7 +43,3 @@ def combine(partials: list[pypto.Tensor], grid: Grid, block: pypto.SymbolicScala
     total = pypto.sum(shares, axis, True)
     # The maximum is used first. If it waits for the sum, PyPTO widens them one after the other, not both at once.
     return [not_before(total, largest), total, *[pypto.sum(mean * shares, axis, True) / total for mean in means]]
-
-
-def mean_of(weighted: pypto.Tensor, total: pypto.Tensor) -> pypto.Tensor:
-    return weighted / pypto.maximum(total, 1.0)  # a total is at least 1, unless every value was -inf

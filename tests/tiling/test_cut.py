@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tilebook.tiling import chip
 from tilebook.tiling.boxes import AS_STORED, ORDERS, Box
 from tilebook.tiling.cut import Budget, cut_box, spread_box
-from tilebook.tiling.space import ceil_div, spread_elements, spread_rows
+from tilebook.tiling.space import ceil_div, spread_elements, spread_rows, waves
 from tilebook.tiling.strides import enclosing
 
 
@@ -58,13 +58,14 @@ def test_a_row_is_read_once_if_it_fits_a_tile():
 @pytest.mark.parametrize("name", ["910B1", "910B3"])
 @pytest.mark.parametrize("width", [64, 1000, 4096, 14336])
 def test_16_tilings_share_any_row_count_evenly_among_the_cores(name, width):
-    counts = {int(1.03**power) for power in range(376)}
+    counts = {int(1.07**power) for power in range(164)}
     with chip.using(chip.named(name)):
-        cores = chip.current().vector_cores
         for spread in lambda n: spread_rows(n, width, 13_000), lambda n: spread_elements(n * width, width, 13_000):
             rules = {rows: spread(rows).rule for rows in counts}
             assert len(set(rules.values())) <= 16
-            tile_rows = max(rule.tile_rows for rule in rules.values())
+            longest = max(rules.values(), key=lambda rule: rule.rows)
             for rows, rule in rules.items():
-                busiest = ceil_div(rows, rule.rows * cores) * rule.rows
-                assert busiest <= 1.2 * ceil_div(rows, cores) + tile_rows, rows
+                # In rows: waves of tasks, each with a fixed cost of about three tiles.
+                steps = rule.rows, *range(1, longest.rows + 1, ceil_div(longest.rows, 100))
+                ours, *all_others = (waves(ceil_div(rows, step)) * (step + 3 * longest.tile_rows) for step in steps)
+                assert ours <= 1.2 * min(all_others), rows

@@ -10,11 +10,12 @@ from typing import Any
 
 from tilebook.tiling import chip
 from tilebook.tiling.boxes import Box
-from tilebook.tiling.space import ALIGN, TASK_TILES, Space, ceil_div, round_up
+from tilebook.tiling.space import ALIGN, TASK_TILES, Space, ceil_div, round_up, waves
 
 # Lengths in elements, along an axis that is contiguous in the input or the output. Memory is slow in shorter runs.
 _SHORTEST_RUN, _GOOD_RUN = 32, 128
 _TILES = (1, 2, 3, 4, 6, 8, 11, 15, 19, 23, 28)  # few, as each is a compile
+_TASKS = 3  # in an iteration of a long loop: PyPTO hands out 128 iterations at once, and 384 tasks leave few cores idle
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Budget:
     tiles: int = 1  # in one task
     least_rows: int = 1  # if fewer whole rows fit a tile, rows are cut into pieces
     piece_rows: int = 1  # in a tile of such pieces: with more, a load of weights serves more
+    tasks: int = 1  # in one iteration of the unrolled loop
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Cut:
     run: int
     chunks: int
     merge: int  # blocks in one task
+    unroll: int  # blocks in one iteration
 
     @property
     def in_pieces(self) -> bool:
@@ -47,7 +50,9 @@ class Cut:
     @property
     def tile_by_tile(self) -> "Cut":
         """The same tiles and tasks, but each tile is a block."""
-        return dataclasses.replace(self, run=1, chunks=self.run * self.chunks, merge=self.run * self.merge)
+        return dataclasses.replace(
+            self, run=1, chunks=self.run * self.chunks, merge=self.run * self.merge, unroll=self.run * self.unroll
+        )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -76,7 +81,8 @@ def cut_box(box: Box, budget: Budget) -> Cut:
     chunks = ceil_div(pieces, budget.tiles)
     run = ceil_div(pieces, chunks)
     tile[axis] = round_up(ceil_div(sizes[axis], run * chunks), units[axis])
-    return Cut(axis, box.order, box.start, tuple(tile), run, chunks, budget.tiles // run)
+    merge = budget.tiles // run
+    return Cut(axis, box.order, box.start, tuple(tile), run, chunks, merge, merge * budget.tasks)
 
 
 def _equal_share(size: int, most: int, unit: int) -> int:
@@ -88,16 +94,17 @@ def spread_box(sizes: Sequence[int], axis: int, order: tuple[int, ...], most: Bu
     box = Box(tuple(sizes), axis, order, (0,) * 4)
     tile_elements = min(most.tile_elements, chip.REDUCE_TILE_BYTES // 4)
 
-    def with_tiles(elements: int, tiles: int) -> Budget:
-        return dataclasses.replace(most, tile_elements=elements, tiles=tiles)
+    def with_tiles(elements: int, tiles: int, tasks: int = 1) -> Budget:
+        return dataclasses.replace(most, tile_elements=elements, tiles=tiles, tasks=tasks)
 
     def rough_cost(budget: Budget) -> float:
         cut = cut_box(box, budget)
         tasks = ceil_div(Grid(cut, [sizes[each] for each in order]).blocks, cut.merge)
-        return ceil_div(tasks, chip.current().vector_cores) * (cut.run * cut.merge + TASK_TILES)
+        return waves(tasks, budget.tasks) * (cut.run * cut.merge + TASK_TILES)
 
+    choices = [*(with_tiles(tile_elements, tiles) for tiles in _TILES), with_tiles(tile_elements, _TILES[-1], _TASKS)]
     return Space(
-        rule=min((with_tiles(tile_elements, tiles) for tiles in _TILES), key=rough_cost),
+        rule=min(choices, key=rough_cost),
         vary={"tiles": range(1, _TILES[-1] + 1), "tile_elements": [tile_elements * n // 8 for n in range(4, 9)]},
         fits=lambda budget: 2 * ALIGN * ALIGN <= budget.tile_elements <= tile_elements,
         small=with_tiles(4 * ALIGN * ALIGN, 3),
