@@ -235,7 +235,7 @@ def test_prelu_gradients_at_zero_and_at_nan(run, middle, total):
 @pytest.mark.parametrize(
     ("arguments", "slopes"),
     [
-        (("silu",), [-0.01229426, -3.916192e-8]),
+        (("silu",), [-0.01232643, -3.916192e-8]),
         (("gelu", "none"), [-3.546871e-8, 0]),
         (("gelu", "tanh"), [-7.709974e-10, 0]),
     ],

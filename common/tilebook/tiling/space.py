@@ -79,7 +79,7 @@ def _spread_rows(rows: int, width: int, tile_elements: int, reduced: bool, longe
         return Tiling(step, width, tile, tile_columns, ceil_div(step, tile) * (1 if reduced else pieces))
 
     # A short last tile costs a whole load, so a block of several tiles has only full ones.
-    ladder = [tiles if tiles < 3 else round(tiles) for tiles in _ladder(longest)]
+    ladder = [tiles if tiles < 3 else ceil(tiles - 0.4) for tiles in _ladder(longest)]
     return _spread(rows, most, most_merged, tiling, tile_elements, ladder)
 
 
