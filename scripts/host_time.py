@@ -12,19 +12,25 @@ from typing import Any
 import torch
 
 from tilebook import cli, ops, report
-from tilebook.bench.cuda import host_time, refuse_interpreter
+from tilebook.bench.cuda import both_ways, host_time, refuse_interpreter
 from tilebook.cuda.toolchain import tl, triton
 from tilebook.runtime import cuda as backend
 
-ROUNDS = 7
+ROUNDS = 5
 # Small shapes, so that the GPU keeps up: (label, function, shape, options of the spec's example).
 CALLS: list[tuple[str, Any, tuple[int, ...], dict[str, Any]]] = [
     *((op.__name__, op, (64, 1024), {}) for op in (ops.silu, ops.gelu, ops.swiglu, ops.geglu, ops.softmax, ops.prelu)),
+    ("rms_norm", ops.rms_norm, (64, 1024), {}),
     ("linspace", ops.linspace, (1000,), {}),
     ("softmax, split rows", ops.softmax, (8, 131072), {}),
     ("ffn, 1 token", ops.ffn, (1, 1024, 512), {}),
     ("ffn, 1 token, norm", ops.ffn, (1, 1024, 512), {"norm": True}),
     ("ffn, 512 tokens, norm", ops.ffn, (512, 1024, 512), {"norm": True}),
+]
+TRAINING = ", forward and backward"
+CALLS += [
+    ("rms_norm" + TRAINING, ops.rms_norm, (64, 1024), {}),
+    ("ffn, 512 tokens" + TRAINING, ops.ffn, (512, 1024, 512), {}),
 ]
 
 
@@ -47,6 +53,10 @@ def contenders(device: torch.device) -> dict[tuple[str, str], Callable[[], objec
         bound = operator.signature.bind(**named)
         runs[label, "ours"] = functools.partial(function, *bound.args, **bound.kwargs)
         runs[label, "eager"] = functools.partial(operator.eager, **operator.named(operator.bind(**named)))
+        if label.endswith(TRAINING):
+            named, upstream = operator.named(operator.bind(**named)), [torch.randn_like(function(**named))]
+            for name, contender in ("ours", function), ("eager", operator.eager):
+                runs[label, name] = both_ways(contender, named, upstream)
     return runs
 
 

@@ -7,13 +7,12 @@ from torch import Tensor
 
 import tilebook
 from tilebook.cuda.blocks import store_block
-from tilebook.cuda.launch import Launch, cdiv, planned
+from tilebook.cuda.launch import Launch, cdiv, next_power_of_2, planned
 from tilebook.cuda.toolchain import tl, triton
 
 # Two 16-byte stores for each thread. A short output is all latency, and spreads better in small blocks.
 BLOCK_BYTES = 4096
-SMALL_BLOCK = 512
-SMALL_STEPS = 2**18
+SMALL_BLOCK = 256
 
 
 @triton.jit
@@ -79,7 +78,9 @@ def integer_kernel(
 @planned
 def plan(steps: int, dtype: torch.dtype) -> Launch:
     floats = dtype.is_floating_point
-    block = BLOCK_BYTES // dtype.itemsize if floats and steps > SMALL_STEPS else SMALL_BLOCK
+    block = (
+        min(max(next_power_of_2(steps) // 256, SMALL_BLOCK), BLOCK_BYTES // dtype.itemsize) if floats else SMALL_BLOCK
+    )
     kernel = float_kernel if floats else integer_kernel
     return Launch(kernel, cdiv(steps, block), steps=steps, per_gap=1 / max(steps - 1, 1), BLOCK=block)
 

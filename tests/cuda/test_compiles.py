@@ -26,7 +26,7 @@ HOPPER = [
     "softmax:200x50257:bfloat16",
     "softmax:8x131071:bfloat16",
     "softmax:2000x4096:bfloat16:backward",
-    "softmax:200x32768:bfloat16:backward",
+    "softmax:8x131072:bfloat16:backward",
     "ffn:1x4096x14336:bfloat16",
     "ffn:64x4096x14336:float16",
     "ffn:4096x4096x14336:bfloat16:backward",

@@ -12,12 +12,12 @@ quick = settings(max_examples=30)
 @pytest.mark.parametrize(("start", "end"), [(1, 0), (0, 1), (-1, 1), (1000, 1000.01)])
 def test_blocks_join_in_order(cuda, start, end, dtype):
     # One step past a whole number of blocks, so that the last but one comes as near the end as it can.
-    cuda.check("linspace", start, end, 8 * 512 + 1, dtype=dtype, device=cuda.device)
+    cuda.check("linspace", start, end, 8 * 256 + 1, dtype=dtype, device=cuda.device)
 
 
 def test_large_blocks(cuda, launches):
     module = cuda.module("linspace")
-    cuda.check("linspace", 1, 0, module.SMALL_STEPS + 1, dtype=torch.float16, device=cuda.device)
+    cuda.check("linspace", 1, 0, 2**17 + 1, dtype=torch.float16, device=cuda.device)
     assert launches[0][2]["BLOCK"] > module.SMALL_BLOCK
 
 

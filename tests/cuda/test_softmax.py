@@ -91,9 +91,11 @@ def test_several_odd_rows_in_one_tile(cuda, launches, monkeypatch, width):
     assert all(name == "odd_rows_kernel" and fixed["ROWS"] > 1 for name, _, fixed in launches)
 
 
-@pytest.mark.parametrize(("shape", "dim"), [((2, 17001), 1), ((2, 32768), 1), ((1100, 19), 0)])
-def test_gradients_of_long_rows_with_a_masked_start(cuda, launches, shape, dim):
+@pytest.mark.parametrize(("shape", "dim"), [((2, 17001), 1), ((1, 32768), 1), ((1100, 19), 0), ((1100, 9), 0)])
+def test_gradients_of_long_rows_with_a_masked_start(cuda, launches, small_gpu, shape, dim):
+    small_gpu("softmax", "long_rows_backward")
+    cuda.module("softmax", "softmax_backward").plan.cache_clear()
     x = cuda.randn(*shape) - 200
     x.narrow(dim, 0, shape[dim] * 2 // 3).fill_(-math.inf)
     cuda.check_gradients("softmax", x, dim)
-    assert launches[-1][0] == "long_rows_backward_kernel"
+    assert launches[-1][2]["PASS"] == ("write" if shape[1 - dim] in (1, 9) else "both")

@@ -76,13 +76,13 @@ def _contenders(
     if upstream is None:
         runs: dict[str, Run] = {"ours": lambda: call.call(operator, arguments)}
     else:
-        runs = {"ours": _both_ways(registry.function(operator), named, upstream)}
+        runs = {"ours": both_ways(registry.function(operator), named, upstream)}
     eager = operator.eager
     peers = {"eager": eager, "compile": torch.compile(lambda **named: eager(**named), dynamic=False), **others}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # advice to turn TF32 on, for one
         for name, peer in peers.items():
-            run = functools.partial(peer, **named) if upstream is None else _both_ways(peer, named, upstream)
+            run = functools.partial(peer, **named) if upstream is None else both_ways(peer, named, upstream)
             # A peer that has no kernel for the case, or cannot compile it, is left out of the row.
             with contextlib.suppress(NotImplementedError, compile_error()):
                 run()
@@ -90,8 +90,8 @@ def _contenders(
     return runs
 
 
-def _both_ways(function: Function, named: dict[str, Any], upstream: list[Tensor]) -> Run:
-    """On copies of its own, since a peer may write its gradients over what it is given."""
+def both_ways(function: Function, named: dict[str, Any], upstream: list[Tensor]) -> Run:
+    """A forward and a backward pass. It takes copies, since a peer may write its gradients over what it is given."""
     leaves = {
         name: value.detach().clone().requires_grad_()
         for name, value in named.items()
