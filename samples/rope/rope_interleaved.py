@@ -7,6 +7,7 @@ def turn_neighbours(head: pypto.Tensor, cos: pypto.Tensor, sin: pypto.Tensor, wh
     """Transposed, a pair is two rows that follow each other, and so the two halves of a row that is twice as long."""
     (tokens, pairs), valid, tile = cos.shape, cos.valid_shape[0], pypto.get_vec_tile_shapes()
     if not whole:  # a tail's padding ends up inside the rows, so it is made zero and counted as real
+        head = head * 1.0  # fillpad cannot take a slice of a wider tile
         head, cos, sin = [pypto.fillpad(part, "constant", 0.0) for part in (head, cos, sin)]
     head, cos, sin = [pypto.transpose(part, 0, 1) for part in (head, cos, sin)]
     pypto.set_vec_tile_shapes(2 * pairs, 2 * tokens)

@@ -133,3 +133,8 @@ def test_no_task_has_work_for_both_kinds_of_core(task, is_legal):
     operands = tuple(tile("fp32", 32, 32, memory=memory) for memory in ("L0C", "L0A", "L0B"))
     code = [Instruction("TMatmul", (), operands, task="cube"), Instruction("TExp", (), (tile("fp32"),) * 2, task=task)]
     assert (next(rules.breaches(code), None) is None) == is_legal
+
+
+def test_padding_cannot_be_filled_in_a_slice_of_a_wider_tile():
+    assert "tile of its own" in first_breach("TFillPad", tile("fp32", 8, 32), tile("fp32", 8, 48)).fix
+    assert first_breach("TPad", tile("fp32", 8, 48), tile("fp32", 8, 32)) is None

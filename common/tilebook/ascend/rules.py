@@ -159,6 +159,12 @@ def _vector_sizes(instruction: Instruction) -> Findings:
     tiles = [operand for operand in instruction.operands if operand.memory == "UB" and operand.shape]
     if instruction.name == "TLoad" and tiles and (1, *tiles[0].shape)[-2] > LOADED_ROWS:
         yield f"a load takes at most {LOADED_ROWS:,} rows, but the tile is {[*tiles[0].shape]}", "use fewer rows."
+    copies = instruction.name == "TExpand" and instruction.options[-1] in ("0", "1")
+    if instruction.name in ("TPad", "TFillPad") or copies:
+        result, source = (tile.shape[-1:] if copies else tile.shape[-2:] for tile in tiles[:2])
+        if any(have > room for have, room in zip(source, result, strict=False)):
+            problem = f"its result {[*result]} must cover its operand, which lies in a tile of {[*source]}"
+            yield problem, "give a slice a tile of its own first, as with `x[:, a:b] * 1.0`."
     if instruction.name in _BY_ELEMENT:
         return
     for tile in tiles[:2]:
