@@ -1,12 +1,12 @@
-"""Prints the modelled cycles of each step in samples/softmax/README.md, from the naive kernel to the tuned one."""
+"""Prints the cycles and the estimate of each step in samples/softmax/README.md, from naive to tuned."""
 
 import logging
 
 import pypto
 import torch
 
-from tilebook.ascend import costmodel
-from tilebook.ascend.compiler import KernelCall
+from tilebook.contract import catalog
+from tilebook.runtime.estimate import estimate
 from tilebook.tiles import Tiling, merge_tiles, to_fp32
 
 ROWS, WIDTH = 2048, 2048
@@ -40,9 +40,14 @@ def softmax(
         pypto.assemble(powers / pypto.sum(powers, -1, True), [row, 0], out)
 
 
+def report(name: str, *settings: object) -> None:
+    arguments = torch.zeros(ROWS, WIDTH), -1
+    found = estimate(catalog.shipped("softmax"), arguments, kernel=lambda out, x, dim: softmax(x, out, *settings))
+    cycles, tasks = found.modelled.cycles, found.modelled.tasks
+    print(f"{cycles:10,} cycles {tasks:6,} tasks {found.microseconds:7.1f} µs  {name}", flush=True)
+
+
 if __name__ == "__main__":
     logging.root.setLevel(logging.WARNING)  # importing pypto turned on DEBUG
-    tensors = torch.empty(ROWS, WIDTH), torch.empty(ROWS, WIDTH)
-    for name, *settings in STEPS:
-        modelled = costmodel.model([KernelCall(softmax, (*tensors, *settings), {})])
-        print(f"{modelled.cycles:10,} cycles {modelled.tasks:6,} tasks  {name}", flush=True)
+    for step in STEPS:
+        report(*step)

@@ -10,7 +10,7 @@ from tilebook.ascend import costmodel, private
 from tilebook.ascend.compiler import KernelCall
 from tilebook.ascend.transfers import Transfer
 from tilebook.contract import catalog
-from tilebook.contract.operator import Arguments, Operator
+from tilebook.contract.operator import Arguments, Launch, Operator
 from tilebook.emu import fullness
 from tilebook.errors import KernelError
 from tilebook.runtime import call
@@ -40,10 +40,15 @@ def estimate(
     *,
     timeline: bool = False,
     memory: int | None = None,
+    kernel: Launch | None = None,
 ) -> Estimate:
-    """On the cores of `chip.current()`. The operator runs, so it may change its arguments."""
-    copied = copied_bytes(operator, arguments)
-    calls, tallies = _rehearse(operator, arguments)
+    """On the cores of `chip.current()`. The operator runs, so it may change its arguments.
+
+    `kernel` replaces the sample's launch function.
+    """
+    kernel = kernel or catalog.launcher(operator, False)
+    copied = copied_bytes(operator, arguments, kernel)
+    calls, tallies = _rehearse(operator, arguments, kernel)
     if not calls:
         raise KernelError(f"{operator.name} launched no kernel, so there is nothing to model.")
     modelled = costmodel.model(calls, timeline=timeline, memory=memory)
@@ -61,14 +66,14 @@ def estimate(
     return Estimate(modelled, memory_us + cores_us, traffic, copied, bound_by)
 
 
-def copied_bytes(operator: Operator, arguments: Arguments) -> int:
+def copied_bytes(operator: Operator, arguments: Arguments, kernel: Launch | None = None) -> int:
     outputs = call.allocate(operator, arguments)
     with EMU.kernels_off(), CopyCounter() as counter:
-        call.launch(operator, outputs, arguments, EMU.name)
+        call.launch(operator, outputs, arguments, EMU.name, kernel)
     return counter.bytes
 
 
-def _rehearse(operator: Operator, arguments: Arguments) -> tuple[list[KernelCall], list[fullness.Tally]]:
+def _rehearse(operator: Operator, arguments: Arguments, own: Launch) -> tuple[list[KernelCall], list[fullness.Tally]]:
     """Runs the operator in emu, since a valid shape or a trip count can come from what an earlier kernel wrote."""
     calls, tallies = [], []
 
@@ -82,7 +87,7 @@ def _rehearse(operator: Operator, arguments: Arguments) -> tuple[list[KernelCall
 
     def launch(*values: Any) -> None:
         with private.intercept(run_kernel):
-            catalog.launcher(operator, False)(*values)
+            own(*values)
 
     call.launch(operator, call.allocate(operator, arguments), arguments, EMU.name, launch)
     return calls, tallies
