@@ -2,6 +2,7 @@
 
 import linecache
 import os
+from pathlib import Path
 from typing import Any
 
 from tilebook.ascend import private
@@ -26,3 +27,6 @@ def run(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
     with Worker(job) as worker:
         worker.result()
+    # A script finds its own run's folder by the process id in the name.
+    for made in Path(os.environ.get("TILE_FWK_OUTPUT_DIR") or "output").glob(f"output_*_{worker.pid}_*"):
+        made.rename(made.with_name(made.name.replace(f"_{worker.pid}_", f"_{os.getpid()}_")))

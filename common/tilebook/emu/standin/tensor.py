@@ -44,7 +44,7 @@ class NpuTensor(torch.Tensor):
 
     @classmethod
     @untraced
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op.namespace != "aten":  # a library's operator has a kernel of its own, which must see the npu tensors
             own, shared = torch._C.DispatchKey.PrivateUse1, torch._C.DispatchKey.CompositeExplicitAutograd
