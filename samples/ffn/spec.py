@@ -145,11 +145,14 @@ GPT2 = dict.fromkeys(("up_fc_weight", "down_proj_weight", "gate_up_proj_weight")
 OVERFLOW = {"input": lambda x: 150 * x, "down_proj_weight": lambda w: w / 64, "down_proj_bias": lambda b: 300 * b}
 # With eps = 0.01 each guard of the norm has a row that needs it: zeros, ±1e20, and a spread about as small as eps.
 EXTREME_ROWS = {"input": lambda x: x * x.new_tensor([0, 1e20, 0.1, 1, 3, 50, 1, 1])[:, None], "eps": 0.01}
+FAR_OUT: dict[str, Any] = {"gated": False, "input": lambda x: 1e20 * x, "dtypes": (float32, bfloat16), "only": "ascend"}
 CASES = [
     Case("gated_silu", (37, 96, 200), dtypes=(bfloat16, float16, float32), quick=True),
     Case("everything", (2, 19, 70, 150), example=everything, residual_is="input", alpha=0.5, beta=2.0, **IN_EMU),
     Case("gelu", (21, 64, 256), example=ungated, act_mode="gelu", input=lambda x: 3 * x, **IN_EMU),
     Case("gelu_tanh", (21, 48, 80), gated=False, act_mode="gelu_tanh", alpha=3.0, input=lambda x: 2 * x, **IN_EMU),
+    Case("gelu_far_out", (2, 16, 16), act_mode="gelu", **FAR_OUT, **IN_EMU),
+    Case("gelu_tanh_far_out", (2, 16, 16), act_mode="gelu_tanh", **FAR_OUT, **IN_EMU),
     Case("relu", (21, 33, 47), gated=False, bias=True, act_mode="relu", dtypes=FP16_FIRST, **IN_EMU),
     Case("normed_residual", (21, 48, 80), example=everything, residual_is="normed_input", eps=0.1, beta=-1.5, **IN_EMU),
     Case("norm_without_bias", (21, 48, 80), example=everything, layernorm_bias=None, dtypes=FP16_FIRST, **IN_EMU),
