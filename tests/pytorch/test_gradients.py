@@ -20,10 +20,13 @@ def test_gradients_are_pytorchs_rounded_once(example, dtype, device):
     exact = [tensor.detach().double().requires_grad_() for tensor in tensors]
     upstream = torch.randn_like(tensors[0])
     got = grad(example.ours(*tensors), tensors, upstream)
-    for ours, wanted in zip(got, grad(example.pytorch(*exact), exact, upstream.double()), strict=True):
+    theirs = grad(example.pytorch(*tensors), tensors, upstream)
+    for ours, peer, wanted in zip(got, theirs, grad(example.pytorch(*exact), exact, upstream.double()), strict=True):
         assert ours.dtype == dtype
-        rounding = torch.finfo(dtype).eps / 2
-        torch.testing.assert_close(ours.double(), wanted, rtol=rounding, atol=2e-6 * float(wanted.abs().max()))
+        rounding, noise = torch.finfo(dtype).eps / 2, 2e-6 * float(wanted.abs().max())
+        if example is EXAMPLES["ffn"] and dtype != torch.float32:  # its products take 16-bit operands, as PyTorch's do
+            noise = 3 * float((peer - wanted).abs().max())
+        torch.testing.assert_close(ours.double(), wanted, rtol=rounding, atol=noise)
 
 
 @each_example
