@@ -1,6 +1,7 @@
 """Turns the block's optional tensors and settings into what its kernels take."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -63,7 +64,7 @@ def for_kernel(
 
     optional = [gate, up_bias, down_bias, gate_bias, norm_weight, norm_bias]
     given = [tensor is not None for tensor in optional]
-    form = Form(*given, by_rows, inner, act_mode, residual_is, float(eps), float(alpha), float(beta))
+    fields: list[Any] = [*given, by_rows, inner, act_mode, residual_is, float(eps), float(alpha), float(beta)]
     # A kernel's tensors cannot be None, so the absent ones get a stand-in that is never read.
     absent = x.new_empty(1, 16)
-    return [absent if t is None else torch.atleast_2d(t).contiguous() for t in (up, down, *optional)], form
+    return [absent if t is None else torch.atleast_2d(t).contiguous() for t in (up, down, *optional)], Form(*fields)

@@ -140,11 +140,11 @@ everything = partial(example, bias=True, norm=True)
 ungated = partial(everything, gated=False)
 IN_EMU: dict[str, Any] = {"quick": True, "compiled": False}
 FP16_FIRST = (float16, bfloat16, float32)
-GPT2 = dict.fromkeys(("up_fc_weight", "down_proj_weight", "gate_up_proj_weight"), lambda w: w.t().contiguous().t())
+GPT2: Any = dict.fromkeys(("up_fc_weight", "down_proj_weight", "gate_up_proj_weight"), lambda w: w.t().contiguous().t())
 # In fp16 the gated product is past 65,504 in most rows, and the result is not.
-OVERFLOW = {"input": lambda x: 150 * x, "down_proj_weight": lambda w: w / 64, "down_proj_bias": lambda b: 300 * b}
+OVERFLOW: Any = {"input": lambda x: 150 * x, "down_proj_weight": lambda w: w / 64, "down_proj_bias": lambda b: 300 * b}
 # With eps = 0.01 each guard of the norm has a row that needs it: zeros, ±1e20, and a spread about as small as eps.
-EXTREME_ROWS = {"input": lambda x: x * x.new_tensor([0, 1e20, 0.1, 1, 3, 50, 1, 1])[:, None], "eps": 0.01}
+EXTREME_ROWS: Any = {"input": lambda x: x * x.new_tensor([0, 1e20, 0.1, 1, 3, 50, 1, 1])[:, None], "eps": 0.01}
 FAR_OUT: dict[str, Any] = {"gated": False, "input": lambda x: 1e20 * x, "dtypes": (float32, bfloat16), "only": "ascend"}
 CASES = [
     Case("gated_silu", (37, 96, 200), dtypes=(bfloat16, float16, float32), quick=True),
