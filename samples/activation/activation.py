@@ -45,7 +45,7 @@ def choose_tiling(size: int, width: int, formula: str, gated: bool, dtype: torch
 def run(formula: str, out: torch.Tensor, x: torch.Tensor, up: torch.Tensor | None = None) -> None:
     """Shapes mean nothing to an elementwise operator, so dense tensors become one long row, whatever their rank."""
     gated = up is not None
-    for (out_rows, *inputs), (_, *starts) in as_matrices(out, x, *([up] if gated else [])):
+    for (out_rows, *inputs), (_, *starts) in as_matrices(out, x, *([] if up is None else [up])):
         rows, width = out_rows.shape
         tiling = choose_tiling(rows * width, width if rows > 1 else 0, formula, gated, out.dtype)
         activation_kernel(inputs[0], inputs[-1], out_rows, tuple(starts), formula, gated, tiling)

@@ -70,7 +70,8 @@ SLOPES = {"silu": (silu_and_slope, 5), "gelu_tanh": (gelu_tanh_and_slope, 6), "g
 
 @tunable
 def choose_tiling(size: int, width: int, formula: str, gated: bool, dtype: torch.dtype) -> Space[Tiling]:
-    return spread_elements(size, width, chip.UB_SAFE_BYTES // (4 * SLOPES[formula][1] + (1 + gated) * dtype.itemsize))
+    live_bytes = 4 * SLOPES[formula][1] + (4 if gated else 1) * dtype.itemsize  # with the tiles in transit
+    return spread_elements(size, width, chip.UB_SAFE_BYTES // live_bytes)
 
 
 def run(formula: str, gradients: list[Tensor], grad_out: Tensor, *inputs: Tensor) -> None:

@@ -58,7 +58,7 @@ def as_boxes(
 
 def _as_stored(x: torch.Tensor, dim: int, orders: Sequence[tuple[int, ...]]) -> tuple[Box, torch.Tensor] | None:
     """None if x's layout is beyond the kernels. A contiguous one never is."""
-    sizes, steps, reduced = [], [], -1
+    sizes, steps, reduced = list[int](), list[int](), -1
     for axis, (size, step) in enumerate(zip(x.shape, x.stride(), strict=True)):
         if axis == dim:
             reduced = len(sizes)
