@@ -79,6 +79,7 @@ def plan_long(rows: Rows, device: torch.device) -> tuple[list[Launch], int]:
     stream = functools.partial(
         rows.launch, long_rows_backward_kernel, tiles * parts, parts=parts, blocks=blocks, ROWS=height, BLOCK=block,
         GROUP=16 // rows.itemsize if vectors else 1, PARTS=next_power_of_2(parts), num_warps=warps,
+        maxnreg=64,  # left to itself the compiler saves registers, by making each load wait for the one before
     )  # fmt: skip
     if parts == 1:
         return [stream(PASS="both", partials=None)], 0
