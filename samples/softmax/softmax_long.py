@@ -15,7 +15,7 @@ def scan(x: pypto.Tensor, grid: Grid, grad: pypto.Tensor | None = None) -> list[
     partials = [pypto.tensor(grid.partial_shape, pypto.DT_FP32) for _ in range(2 if grad is None else 3)]
     for block in pypto.loop(grid.blocks, name="scan", idx_name="scanned", unroll_list=[grid.cut.unroll]):
         pypto.set_pass_options(sg_set_scope=1)  # one task, so that the running summary stays in its buffer
-        largest, running = LOWEST, []
+        largest, running = LOWEST, list[pypto.Tensor]()
         for tile in grid.tiles(block):  # a Python loop, unrolled at compile time
             values = to_fp32(pypto.view(x, tile.shape, tile.source, valid_shape=tile.valid))
             raised = pypto.maximum(pypto.amax(values, axis, True), largest)
