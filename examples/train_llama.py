@@ -51,7 +51,8 @@ def train(model: Any, args: argparse.Namespace) -> list[float]:
         start, stride = (torch.randint(limit, (args.batch, 1), generator=source) for limit in (args.vocabulary, 3))
         tokens = ((start + (stride + 1) * torch.arange(args.length)) % args.vocabulary).to(args.device)
         began = time.perf_counter()
-        with ops.track() if step == 0 else contextlib.nullcontext([]) as calls:
+        tracker: Any = ops.track() if step == 0 else contextlib.nullcontext([])
+        with tracker as calls:
             with torch.autocast(args.device.type, args.dtype, enabled=args.autocast):
                 loss = model(tokens, labels=tokens).loss
             loss.backward()

@@ -35,7 +35,7 @@ def show(console: Console, sample: str, rows: Sequence[Row]) -> None:
     cells = []
     for row in rows:
         # One output needs no name, and a failure before any was compared has only the row itself.
-        parts = row["outputs"] if len(row.get("outputs", ())) > 1 else [row | {"name": ""}]
+        parts: list[Row] = row["outputs"] if len(row.get("outputs", ())) > 1 else [row | {"name": ""}]
         for part in parts:
             whole = row if part is parts[0] else {}
             is_blamed = whole and not row["passed"] and all(each["passed"] for each in parts)

@@ -75,7 +75,8 @@ class Judge:
     def verdict(self, *attempts: Attempt) -> Verdict:
         first, last = attempts[0], attempts[-1]
         names, bounds = self._names_and_bounds(len(first.results))
-        problem, rows = self._changed_input(), []
+        problem = self._changed_input()
+        rows: list[Row] = []
         for name, got, reference in zip(names, first.results, self.references, strict=True):
             if reference.shape != got.shape:
                 label = "the output" if len(names) == 1 else name

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import types
 import typing
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -151,17 +152,18 @@ def _keeping(forward: Operator, keeps: Callable[..., Any], count: int, kept: int
     def infer(**named: Any) -> tuple[Tensor, ...]:
         return (*as_tuple(forward.infer(**named)), *as_tuple(keeps(**named)))
 
-    fields = {field.name: getattr(forward, field.name) for field in dataclasses.fields(forward) if field.init}
-    keeping = Keeping(**fields | {"infer": _declare(infer, forward, {}, count + kept)})
+    fields: dict[str, Any] = {field.name: getattr(forward, field.name) for field in dataclasses.fields(forward) if field.init}
+    fields["infer"] = _declare(infer, forward, {}, count + kept)
+    keeping = Keeping(**fields)
     keeping.folder, keeping.file, keeping.kept = forward.folder, forward.file, kept
     return keeping
 
 
-def _declare(infer: Any, forward: Operator, leading: dict[str, type], outputs: int) -> Callable[..., Any]:
+def _declare(infer: Any, forward: Operator, leading: dict[str, Any], outputs: int) -> Callable[..., Any]:
     """Give `infer` the forward's annotated signature, behind the `leading` parameters."""
     first = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in leading]
     infer.__signature__ = inspect.Signature([*first, *forward.signature.parameters.values()])
-    returns = tuple[(Tensor,) * outputs]  # type: ignore[misc]
+    returns = types.GenericAlias(tuple, (Tensor,) * outputs)
     infer.__annotations__ = leading | typing.get_type_hints(forward.infer) | {"return": returns}
     return infer
 

@@ -125,7 +125,8 @@ class Operator:
     is_backward: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        self.eager = self.eager or self.reference
+        if self.eager is None:
+            self.eager = self.reference
         if unknown := set(self.changes) - set(self.parameters):
             raise SetupError(f"`changes` names {min(unknown)!r}, which is none of {', '.join(self.parameters)}.")
         self.changed_places = tuple(map(self.parameters.index, self.changes))

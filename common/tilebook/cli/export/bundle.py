@@ -77,7 +77,9 @@ class Bundle:
             found += [self._take(module, statement) for statement in statements]
             return self._names[module, name]
         for statement in reversed(body):
-            for alias in statement.names if isinstance(statement, ast.Import | ast.ImportFrom) else ():
+            if not isinstance(statement, ast.Import | ast.ImportFrom):
+                continue
+            for alias in statement.names:
                 if (alias.asname or alias.name.partition(".")[0]) not in (name, "*"):
                     continue
                 if isinstance(statement, ast.Import):
@@ -121,6 +123,7 @@ class Bundle:
                 owner, node = vars(owner)[name], parents[node]
                 name = node.attr
             found: list[Definition] = []
+            new: str | None
             if vars(owner).get(name) is chip.current:
                 node, new = self._chip(parents[node], parents[parents[node]], found)
             else:

@@ -1,7 +1,7 @@
 """Edits Python source in place, so that its comments and layout survive."""
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 Edit = tuple[int, int, str]  # replace the bytes from, up to, with
 Function = ast.FunctionDef | ast.Lambda
@@ -63,12 +63,14 @@ def free_names(node: ast.AST, local: frozenset[str] = frozenset()) -> Iterator[a
     """Every use of a name that no function or comprehension inside `node` binds."""
     if isinstance(node, ast.Name) and node.id not in local:
         yield node
-    inner, body = local, []
+    inner = local
+    body: Sequence[ast.AST] = ()
     if isinstance(node, Function | ast.ClassDef):
         body = node.body if isinstance(node.body, list) else [node.body]
-        names = (n for part in body for n in ast.walk(part) if isinstance(n, ast.Name | ast.FunctionDef))
-        assigned = {getattr(n, "id", None) or n.name for n in names if not isinstance(getattr(n, "ctx", 0), ast.Load)}  # type: ignore[union-attr]
-        own = {name for part in body for name in stored(part)} & assigned
+        nodes = [each for part in body for each in ast.walk(part)]
+        assigned = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+        assigned |= {n.name for n in nodes if isinstance(n, ast.FunctionDef)}
+        own = {name for part in body for name in stored(part)} & assigned  # `table[key] = 1` binds no name
         inner = local | own | (set() if isinstance(node, ast.ClassDef) else {arg.arg for arg in parameters(node)})
     elif generators := getattr(node, "generators", None):
         local |= {name for generator in generators for name in stored(generator.target)}

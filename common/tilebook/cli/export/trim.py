@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 from tilebook.cli.export.text import Edit, Text, free_names, parameters, stored
 
@@ -58,7 +59,7 @@ def _spaces(text: Text) -> Iterator[Edit]:
 
 def _dead(body: Sequence[ast.stmt], live: set[str]) -> list[ast.stmt]:
     """The definitions that lead to none of the `live` names, nor to any other kind of statement."""
-    dead = [
+    dead: list[ast.stmt] = [
         s for s in body if isinstance(s, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.FunctionDef | ast.ClassDef)
     ]
     while True:
@@ -97,7 +98,7 @@ def _unused_parameters(text: Text, functions: Collection[str]) -> Iterator[Edit]
             if parameter.arg not in used and args.kwonlyargs != [parameter]:
                 yield text.without_item(text.span(parameter)[0], text.span(defaults.get(parameter, parameter))[1])
                 for call in calls:
-                    given = [*call.args[place : place + 1], *(k for k in call.keywords if k.arg == parameter.arg)]
+                    given: list[Any] = [*call.args[place : place + 1], *(k for k in call.keywords if k.arg == parameter.arg)]
                     yield from (text.without_item(*text.span(argument)) for argument in given)
                 return
 

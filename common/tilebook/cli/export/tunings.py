@@ -24,7 +24,7 @@ def chip_for(operators: Sequence[Operator], name: str | None) -> chip.Chip:
 def stored_for(rule: choice.Tunable[Any], function: ast.FunctionDef, operators: Sequence[str]) -> dict[Any, Any]:
     """The tilings that calls take from the store, by their problem. Its dynamic sizes are powers of two."""
     is_dtype = ["dtype" in ast.unparse(parameter) for parameter in function.args.args]
-    found = {}
+    found: dict[Any, Any] = {}
     for operator, name, dtypes, bucket in store.in_use():
         if operator in operators and name == rule.name:
             sizes, types = iter(bucket.split("x", is_dtype.count(False) - 1)), iter(dtypes.split(","))
