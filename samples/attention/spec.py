@@ -67,8 +67,9 @@ def reference(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None
 def eager(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None) -> Tensor:
     """PyTorch's `is_causal` is aligned to the first key, so it serves only for equal lengths."""
     mask = visible(q, k, causal) if causal and q.shape[1] != k.shape[1] else None
-    options = {"is_causal": causal and mask is None, "scale": scale, "enable_gqa": True}
-    return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), mask, **options).transpose(1, 2)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal and mask is None, scale=scale, enable_gqa=True)
+    return out.transpose(1, 2)
 
 
 def scale_of(q: Tensor, scale: float | None) -> float:

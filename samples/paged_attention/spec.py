@@ -150,8 +150,8 @@ def rising(cache: Tensor) -> Tensor:
     return cache * torch.linspace(0.1, 40, len(cache), device=cache.device)[:, None, None, None].to(cache.dtype)
 
 
-def with_gaps(x: Tensor) -> Tensor:
-    return torch.stack([x, x], 1)[:, 1]
+def with_gaps(*names: str) -> dict[str, Any]:
+    return dict.fromkeys(names, lambda x: torch.stack([x, x], 1)[:, 1])
 
 
 IN_EMU: dict[str, Any] = {"quick": True, "compiled": False}
@@ -165,7 +165,7 @@ ATTENTION_CASES = [
     Case("far_below_zero", (1, 40, 2, 8), q=lambda q: q / 99 + 300, k_cache=lambda k: k / 99 - 300, **IN_EMU),
     Case("negative_length", (3, 5, 2, 8), shorter=(-3, 4), page_size=4, **IN_EMU),
     Case("no_pages", (2, 0, 2, 8), **IN_EMU),
-    Case("strided", (2, 140, 4, 8), **dict.fromkeys(("q", "v_cache", "page_table", "lengths"), with_gaps), **IN_EMU),
+    Case("strided", (2, 140, 4, 8), **with_gaps("q", "v_cache", "page_table", "lengths"), **IN_EMU),
     Case("odd_pages", (2, 163, 3, 7), shorter=(5,), page_size=5),
     Case("largest_head", (1, 140, 8, 256)),
     Case("many_heads_share", (1, 90, 71, 64), kv_heads=1),
@@ -174,7 +174,7 @@ ATTENTION_CASES = [
 ]
 WRITE_CASES = [
     Case("awkward", (83, 3, 20), dtypes=(float16, bfloat16, float32), quick=True),
-    Case("strided", (9, 2, 8), **dict.fromkeys(("k", "v", "k_cache", "v_cache", "slots"), with_gaps), **IN_EMU),
+    Case("strided", (9, 2, 8), **with_gaps("k", "v", "k_cache", "v_cache", "slots"), **IN_EMU),
     Case("no_tokens", (0, 2, 8), **IN_EMU),
     Case("widest", (3, 64, 256), page_size=1),
     Case("llama", (4096, 8, 128), page_size=128, dtypes=[bfloat16]),
