@@ -65,6 +65,7 @@ CASES = [
     Case("vector", (70,), **CHEAP),
     Case("squares_overflow_fp16", (7, 64), **times(1000), dtypes=(float16, bfloat16, float32), **CHEAP),
     Case("zeros", (2, 40), **times(0), **CHEAP),
+    Case("not_finite", (2, 3), x=[[torch.nan, 1, 2], [torch.inf, 1, 2]], **CHEAP),
     Case("tiny", (2, 40), **times(1e-30), dtypes=(float32, bfloat16), **CHEAP),
     Case("ties", (1, 6), x=[[1] * 6], residual=[[0] * 6], weight=[127, 0.5, 1.5, 2.5, -2.5, -126.5], eps=0, **CHEAP),
     Case("fp32_weight", (7, 33), weight=lambda w: w.float() / 3, dtypes=(bfloat16, float16)),
