@@ -174,7 +174,7 @@ def main() -> int:
     report.write_json(args.json, rows)
     if speedups := [row["speedup"] for row in passed]:
         console.print(
-            f"Over the best peer: least {min(speedups):.2f}×, mean {statistics.geometric_mean(speedups):.2f}×"
+            f"Over the best peer: least {min(speedups):.2f}×, geometric mean {statistics.geometric_mean(speedups):.2f}×"
         )
         if args.plot:
             plot.save(passed, args.plot, backend.describe())
