@@ -108,17 +108,18 @@ def attention_bound(c: Comparison) -> str | None:
     return c.within(ulp(c.rounded, c.dtype) + share * terms, "1 ULP and the rounding of the weights")
 
 
-def sizes(shape: Shape, *names: str) -> Shape:
-    if len(shape) != len(names):
-        raise ArgumentError(f"expected a shape of {' x '.join(names)}, got {list(shape)}")
+def sizes(shape: Shape) -> Shape:
+    if len(shape) != 4:
+        raise ArgumentError(f"expected a shape of batch x keys x heads x dim, got {list(shape)}")
     return shape
 
 
 def write_example(shape: Shape, dtype: torch.dtype, page_size: int = 16) -> dict[str, Any]:
-    """`shape` is k's. The cache has room for a little over twice as many tokens."""
-    tokens, kv_heads, dim = sizes(shape, "tokens", "kv_heads", "dim")
+    """All of the batch's keys are written, into a cache with room for a little over twice as many."""
+    batch, keys, kv_heads, dim = sizes(shape)
+    tokens = batch * keys
     pages = 2 * tokens // page_size + 1
-    k, v = (torch.randn(shape).to(dtype) for _ in "kv")
+    k, v = (torch.randn(tokens, kv_heads, dim).to(dtype) for _ in "kv")
     k_cache, v_cache = (torch.randn(pages, page_size, kv_heads, dim).to(dtype) for _ in "kv")
     slots = torch.randperm(pages * page_size, dtype=int32)[:tokens]
     return {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}
@@ -128,7 +129,7 @@ def attention_example(
     shape: Shape, dtype: torch.dtype, shorter: Sequence[int] = (), kv_heads: int | None = None, page_size: int = 128
 ) -> dict[str, Any]:
     """The last sequences have the `shorter` lengths. The pages are shuffled, and all that is unused is rubbish."""
-    batch, keys, heads, dim = sizes(shape, "batch", "keys", "heads", "dim")
+    batch, keys, heads, dim = sizes(shape)
     lengths = torch.tensor([*[keys] * batch, *shorter], dtype=int32)[len(shorter) :]
     most = -(-keys // page_size)
     table = torch.randperm(batch * most, dtype=int32).view(batch, most)
@@ -173,11 +174,11 @@ ATTENTION_CASES = [
     Case("llama", (3, 1100, 32, 128), shorter=(1, 1024), kv_heads=8, dtypes=[bfloat16]),
 ]
 WRITE_CASES = [
-    Case("awkward", (83, 3, 20), dtypes=(float16, bfloat16, float32), quick=True),
-    Case("strided", (9, 2, 8), **with_gaps("k", "v", "k_cache", "v_cache", "slots"), **IN_EMU),
-    Case("no_tokens", (0, 2, 8), **IN_EMU),
-    Case("widest", (3, 64, 256), page_size=1),
-    Case("llama", (4096, 8, 128), page_size=128, dtypes=[bfloat16]),
+    Case("awkward", (1, 83, 3, 20), dtypes=(float16, bfloat16, float32), quick=True),
+    Case("strided", (3, 3, 2, 8), **with_gaps("k", "v", "k_cache", "v_cache", "slots"), **IN_EMU),
+    Case("no_tokens", (1, 0, 2, 8), **IN_EMU),
+    Case("widest", (1, 3, 64, 256), page_size=1),
+    Case("llama", (4, 1024, 8, 128), page_size=128, dtypes=[bfloat16]),
 ]
 
 PAGED_ATTENTION = Operator(
