@@ -7,6 +7,7 @@ from tilebook.tiles import (
     CubeTiling,
     Space,
     UnsupportedError,
+    ceil_div,
     chip,
     cube_depths,
     from_fp32,
@@ -20,7 +21,7 @@ from tilebook.tiles import (
 
 from .linear_general import as_stored, view_of
 
-VECTOR_ROWS = 32  # of a vector tile, which is as wide as a cube tile, so that it waits for that one alone
+VECTOR_ELEMENTS = 8192  # in a vector tile, which is as wide as a cube tile, so that it waits for that one alone
 
 
 # Only ten blocks that have temporaries are under way at once, unless this option allows more.
@@ -41,9 +42,10 @@ def int8_kernel(
     padded = round_up(depth, 32)
     depths = cube_depths(tiling.tile_rows, tiling.tile_columns, padded, 1, tiling.l1_kb)
     pypto.set_cube_tile_shapes([tiling.tile_rows] * 2, depths, [tiling.tile_columns] * 2)
-    pypto.set_vec_tile_shapes(VECTOR_ROWS, tiling.tile_columns)
+    vector_rows = min(VECTOR_ELEMENTS // tiling.tile_columns // 32 * 32, tiling.tile_rows)
+    pypto.set_vec_tile_shapes(vector_rows, tiling.tile_columns)
     pypto.set_pass_options(cube_nbuffer_setting={-1: tiling.merge}, cube_l1_reuse_setting={-1: 1})
-    merge_tiles(tiling.tile_rows // VECTOR_ROWS * max(tiling.merge // 2, 1))  # two vector cores serve each cube core
+    merge_tiles(ceil_div(ceil_div(tiling.tile_rows, vector_rows) * tiling.merge, 2))  # two vector cores to a cube core
 
     for column in pypto.loop(0, width, tiling.columns, idx_name="column"):
         for row in pypto.loop(0, tokens, tiling.rows, idx_name="row"):
