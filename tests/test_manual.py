@@ -30,17 +30,25 @@ def test_the_tutorial(tmp_path):
     assert (tmp_path / "timeline.png").exists() and '"unit_rows"' in (tmp_path / "tilings.json").read_text()
 
 
-def test_the_primers_kernel(tmp_path):
+@pytest.mark.parametrize(
+    ("page", "name", "out_rows", "expected"),
+    [
+        ("primer", "double", 60, lambda x: 2 * x),
+        ("pitfalls", "add_blocks", 20, lambda x: x[:20] + x[20:40] + x[40:]),
+    ],
+)
+def test_a_pages_kernel(tmp_path, page, name, out_rows, expected):
     pytest.importorskip("pypto")
     from tilebook import emu
     from tilebook.ascend import private
 
-    (kernel,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/primer.md").read_text(), re.DOTALL)
-    (tmp_path / "primer.py").write_text(f"import pypto\n{kernel}")
-    x, out = torch.randn(60, 32), torch.empty(60, 32)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
+    (kernel,) = [block for block in blocks if f"def {name}(" in block]
+    (tmp_path / f"{page}.py").write_text(f"import pypto\n{kernel}")
+    x, out = torch.randn(60, 32), torch.empty(out_rows, 32)
     with private.intercept(emu.run_kernel):
-        import_file(tmp_path / "primer.py").double(x, out)
-    assert torch.equal(out, 2 * x)
+        getattr(import_file(tmp_path / f"{page}.py"), name)(x, out)
+    assert torch.equal(out, expected(x))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
