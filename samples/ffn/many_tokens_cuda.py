@@ -56,7 +56,7 @@ def many_tokens_kernel(
         if kept_up is not None:
             kept_up.store([top, left], up.to(x.dtype))
         if kept_gate is not None:
-            kept_gate.store([top, left], gate.to(x.dtype))
+            kept_gate.store([top, left], gate.to(x.dtype))  # type: ignore[attr-defined]  # only gated forms keep it
         if out is not None:
             out.store([top, left], (activate(up, ACTIVATION) * gate).to(x.dtype))
 

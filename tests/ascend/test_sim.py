@@ -12,7 +12,7 @@ import torch
 
 pypto = pytest.importorskip("pypto")
 
-from tilebook.ascend import compiler, devicecode, sim, verifier  # noqa: E402
+from tilebook.ascend import compiler, devicecode, interpreter, sim, verifier  # noqa: E402
 from tilebook.ascend.compiler import Compiled, KernelCall  # noqa: E402
 from tilebook.emu.host import host_kernels, simulate  # noqa: E402
 from tilebook.errors import KernelError, SetupError, UnsupportedError  # noqa: E402
@@ -56,6 +56,8 @@ def tensors():
     ],
 )
 def test_a_compile_error_is_one_line_with_the_cause_and_the_place(fault, cause, capfd):
+    interpreter.library()  # the first build on a machine says so
+    capfd.readouterr()
     with pytest.raises(KernelError) as caught:
         sim.run_kernel(kernel, (*tensors(), fault), {})
     message = str(caught.value)

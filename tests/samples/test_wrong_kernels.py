@@ -3,23 +3,30 @@
 import pytest
 import torch
 
-from tilebook.check.verify import verify
+from tilebook.check.verify import Judge, verify
 from tilebook.contract import catalog
 from tilebook.contract.dtypes import FLOATS
-from tilebook.contract.operator import Case
+from tilebook.contract.operator import Case, output_count
 
 OPERATORS = {op.name: op for folder in catalog.samples_in(catalog.shipped_folder()) for op in catalog.operators(folder)}
 every_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 
 
-def problem(name, dtype, spoil=None, case=None, **changes):
-    """What the check says of a perfect kernel that is given `changes`, or whose result `spoil(out, right)` writes."""
+def problem(name, dtype, spoil=None, case=None, spoiled=0, **changes):
+    """The verdict on a perfect kernel that is given `changes`, or if `spoil(out, right)` writes a result."""
     operator = OPERATORS[name]
     arguments = operator.arguments(case or operator.cases[0], dtype)
-    named = {k: v.double() if isinstance(v, torch.Tensor) else v for k, v in operator.named(arguments).items()}
+    named = operator.named(arguments)
     changed = {key: change(named) if callable(change) else change for key, change in changes.items()}
-    right = operator.reference(**named | changed)
-    return verify(operator, arguments, run=lambda outputs: (spoil or torch.Tensor.copy_)(outputs[0], right)).problem
+    rights = Judge(operator, operator.bind(**named | changed), None).references
+
+    def run(outputs):
+        written = [*outputs, *(named[name] for name in operator.changes)]
+        for index, (out, right) in enumerate(zip(written, rights, strict=True)):
+            write = spoil if spoil and index == spoiled else torch.Tensor.copy_
+            write(out, right if out.is_floating_point() else right.double().round())
+
+    return verify(operator, arguments, run=run).problem
 
 
 def drop_tail(out, right):
@@ -28,17 +35,23 @@ def drop_tail(out, right):
 
 def one_bad_element(out, right):
     out.copy_(right)
-    out.view(-1)[right.abs().argmax()] *= 1.2
+    place = right.nan_to_num(0, 0, 0).abs().argmax()
+    out.view(-1)[place] = 0.8 * out.view(-1)[place].item()
 
 
 @every_float
 @pytest.mark.parametrize("name", OPERATORS)
 def test_only_the_right_values_pass(name, dtype):
-    assert problem(name, dtype) is None
-    assert problem(name, dtype, lambda out, right: out.zero_())
-    assert problem(name, dtype, lambda out, right: out.fill_(right.mean()))
-    assert "nothing was written in 1 of" in problem(name, dtype, drop_tail)
-    assert "in 1 of" in problem(name, dtype, one_bad_element)
+    operator = OPERATORS[name]
+    case = operator.cases[0].with_settings({"reduction": "none"} if name == "cross_entropy" else {})
+    assert problem(name, dtype, case=case) is None
+    outputs = output_count(operator.infer)
+    for index in range(outputs + len(operator.changes)):
+        assert problem(name, dtype, lambda out, right: out.zero_(), case, index)
+        assert problem(name, dtype, lambda out, right: out.fill_(right.nanmean()), case, index)
+        assert "in 1 of" in problem(name, dtype, one_bad_element, case, index)
+        if index < outputs:
+            assert "nothing was written in 1 of" in problem(name, dtype, drop_tail, case, index)
 
 
 @every_float

@@ -152,7 +152,9 @@ def _keeping(forward: Operator, keeps: Callable[..., Any], count: int, kept: int
     def infer(**named: Any) -> tuple[Tensor, ...]:
         return (*as_tuple(forward.infer(**named)), *as_tuple(keeps(**named)))
 
-    fields: dict[str, Any] = {field.name: getattr(forward, field.name) for field in dataclasses.fields(forward) if field.init}
+    fields: dict[str, Any] = {
+        field.name: getattr(forward, field.name) for field in dataclasses.fields(forward) if field.init
+    }
     fields["infer"] = _declare(infer, forward, {}, count + kept)
     keeping = Keeping(**fields)
     keeping.folder, keeping.file, keeping.kept = forward.folder, forward.file, kept

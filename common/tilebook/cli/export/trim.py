@@ -98,7 +98,10 @@ def _unused_parameters(text: Text, functions: Collection[str]) -> Iterator[Edit]
             if parameter.arg not in used and args.kwonlyargs != [parameter]:
                 yield text.without_item(text.span(parameter)[0], text.span(defaults.get(parameter, parameter))[1])
                 for call in calls:
-                    given: list[Any] = [*call.args[place : place + 1], *(k for k in call.keywords if k.arg == parameter.arg)]
+                    given: list[Any] = [
+                        *call.args[place : place + 1],
+                        *(k for k in call.keywords if k.arg == parameter.arg),
+                    ]
                     yield from (text.without_item(*text.span(argument)) for argument in given)
                 return
 
