@@ -15,7 +15,9 @@ from tilebook.tiling.space import ALIGN, TASK_TILES, Space, ceil_div, round_up, 
 # Lengths in elements, along an axis that is contiguous in the input or the output. Memory is slow in shorter runs.
 _SHORTEST_RUN, _GOOD_RUN = 32, 128
 _TILES = (1, 2, 3, 4, 6, 8, 11, 15, 19, 23, 28)  # few, as each is a compile
-_TASKS = 3  # in an iteration of a long loop: PyPTO hands out 128 iterations at once, and 384 tasks leave few cores idle
+# PyPTO hands out 128 iterations at once, which leaves cores idle in the last wave. So a long loop may have several
+# tasks in each iteration. These are the tiles in a task, and the tasks.
+_UNROLLED = ((19, 2), (28, 3))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,9 +102,10 @@ def spread_box(sizes: Sequence[int], axis: int, order: tuple[int, ...], most: Bu
     def rough_cost(budget: Budget) -> float:
         cut = cut_box(box, budget)
         tasks = ceil_div(Grid(cut, [sizes[each] for each in order]).blocks, cut.merge)
-        return waves(tasks, budget.tasks) * (cut.run * cut.merge + TASK_TILES)
+        left_over = tasks % budget.tasks  # what fills no iteration runs afterwards
+        return (waves(tasks - left_over, budget.tasks) + bool(left_over)) * (cut.run * cut.merge + TASK_TILES)
 
-    choices = [*(with_tiles(tile_elements, tiles) for tiles in _TILES), with_tiles(tile_elements, _TILES[-1], _TASKS)]
+    choices = [with_tiles(tile_elements, *sizes) for sizes in (*zip(_TILES), *_UNROLLED)]
     return Space(
         rule=min(choices, key=rough_cost),
         vary={"tiles": range(1, _TILES[-1] + 1), "tile_elements": [tile_elements * n // 8 for n in range(4, 9)]},
