@@ -5,6 +5,8 @@ import torch
 
 pytest.importorskip("pypto")
 
+from tilebook.bench.ascend import roofline
+from tilebook.bench.measurement import Work
 from tilebook.contract import catalog
 from tilebook.runtime.copies import CopyCounter
 from tilebook.runtime.estimate import estimate
@@ -36,6 +38,12 @@ def test_spills_are_counted_and_add_to_the_traffic(estimated):
     live = "block + 1.0; b = powers * block; c = b * powers; powers = (c * b + c + b + powers) * block"
     found = estimated(x, space="Space(Tiling(7, width, 7, width, 1))", powers=live)
     assert found.modelled.launches[0].spills > 0 and found.traffic_bytes > 2 * x.nbytes
+
+
+@pytest.mark.parametrize(("dtype", "cycles"), [(torch.bfloat16, 1000), (torch.int8, 500)])
+def test_the_cubes_limit_follows_the_operands(dtype, cycles):
+    work = Work(None, (torch.empty(0, dtype=dtype),), least_bytes=1, flops=1000 * 20 * 2 * 16**3)
+    assert roofline(work, True, 1600, chip.named("910B3")) == ("cube", pytest.approx(cycles / 1800))
 
 
 def test_the_model_follows_the_chip_within_one_process(own_sample):

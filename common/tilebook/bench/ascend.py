@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import torch
+
 from tilebook.ascend import costmodel, npu
 from tilebook.bench.measurement import Measurement, Timer, Work
 from tilebook.check.table import label
@@ -19,6 +21,8 @@ def roofline(work: Work, on_cube: bool, gbps: float, cores: chip.Chip) -> tuple[
     """The larger of the time to move the bytes and the time to do the arithmetic, in µs, with its name."""
     memory = work.least_bytes / (gbps * 1e3)
     peak = chip.CUBE_FLOPS_PER_CYCLE if on_cube else chip.VECTOR_FLOPS_PER_CYCLE
+    if on_cube and getattr(work.arguments[0], "dtype", None) == torch.int8:
+        peak *= 2
     arithmetic = work.flops / (peak * cores.cube_cores / chip.CUBE_CORES) / chip.CYCLES_PER_US
     return ("memory", memory) if memory >= arithmetic else ("cube" if on_cube else "vector", arithmetic)
 

@@ -29,7 +29,8 @@ MATMUL_LAST_AXIS = 65535
 
 MAX_ELEMENTS = 2**31 - 1  # in one tensor
 
-# For rooflines. A cube core multiplies two 16x16 16-bit matrices a cycle; a vector core works on 64 fp32 values.
+# For rooflines. In a cycle, a cube core multiplies two 16x16 16-bit matrices, or int8 ones of twice the depth.
+# A vector core works on 64 fp32 values.
 CUBE_FLOPS_PER_CYCLE = CUBE_CORES * 2 * 16**3
 VECTOR_FLOPS_PER_CYCLE = VECTOR_CORES * 64
 ASSUMED_GBPS = 1600.0  # an assumption: the cost model has no limit on memory bandwidth
