@@ -51,6 +51,14 @@ def test_a_pages_kernel(tmp_path, page, name, out_rows, expected):
     assert torch.equal(out, expected(x))
 
 
+def test_every_helper_is_described():
+    pytest.importorskip("pypto")
+    from tilebook import tiles
+
+    described = re.findall(r"`@?(\w+)", (ROOT / "docs/helpers.md").read_text())
+    assert set(tiles.__all__) <= set(described)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)(?:#([^)]+))?\)", page.read_text()):

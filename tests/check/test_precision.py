@@ -31,6 +31,13 @@ def test_the_edge_of_the_bound(dtype, near, far):
     assert last_place(compare(torch.tensor([1 + far], dtype=dtype), [1]))
 
 
+def test_cancelling_is_suggested_only_where_it_would_pass_and_pytorch_fails_too():
+    right, near, far = (torch.tensor([1.0, small]) for small in (1e-4, 1.001e-4, 1e-2))
+    assert "bound=cancelling()" in last_place(compare(near, right, peer=near))
+    assert "cancelling" not in last_place(compare(near, right, peer=right))
+    assert "cancelling" not in last_place(compare(far, right, peer=far))
+
+
 def test_only_results_below_1e_30_may_flush():
     assert last_place(compare(torch.zeros(1), [9e-31])) is None
     assert last_place(compare(torch.zeros(1), [2e-30]))

@@ -15,11 +15,14 @@ _ENOUGH_FOR_STATISTICS = 64  # elements
 
 def last_place(c: Comparison) -> str | None:
     """1 ULP of the rounded reference in 16 bits, and 2e-5 relative in fp32."""
-    one_ulp = ulp(c.rounded, c.dtype)
+    allowed, name = ulp(c.rounded, c.dtype), "1 ULP"
     if c.dtype == torch.float32:
         # Only among subnormals is one ULP the larger of the two.
-        return c.within(torch.maximum(FP32_RELATIVE * c.rounded.abs(), one_ulp), "2e-5 relative")
-    return c.within(one_ulp, "1 ULP")
+        allowed, name = torch.maximum(FP32_RELATIVE * c.rounded.abs(), allowed), "2e-5 relative"
+    problem = c.within(allowed, name)
+    if problem and c.peer is not None and not cancelling()(c) and (c.error(c.peer, c.rounded) > allowed).any():
+        problem += ". PyTorch misses this bound too: if the formula's terms cancel, use bound=cancelling()"
+    return problem
 
 
 def exact(c: Comparison) -> str | None:
