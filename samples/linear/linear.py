@@ -50,7 +50,7 @@ def launch_linear(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias
     width, depth = weight.shape
     out = out.view(-1, width)
     x = x.reshape(len(out), depth)
-    fits = 0 < depth <= chip.MATMUL_LAST_AXIS and weight.numel() <= chip.MAX_ELEMENTS
+    fits = 0 < depth <= chip.MATMUL_DEPTH and weight.numel() <= chip.MAX_ELEMENTS
     if not (fits and x.is_contiguous() and weight.is_contiguous()):
         multiply(out, x, weight.t(), bias)
         return

@@ -85,7 +85,7 @@ def multiply(
     if depth == 0 or out.numel() == 0:  # kernels take no empty tensors
         out[:] = 0 if bias is None else bias
         return
-    block = block or round_up(ceil_div(depth, ceil_div(depth, chip.MATMUL_LAST_AXIS // 16 * 16)), 16)
+    block = block or round_up(ceil_div(depth, ceil_div(depth, chip.MATMUL_DEPTH)), 16)
     for a_rows, out_rows in split_rows(a, out):
         tiling = choose_general_tiling(len(a_rows), block, width, a.dtype)
         kind, start = ("zero", a.new_empty(1, 16)) if bias is None else ("bias", bias.float().contiguous()[None])

@@ -75,9 +75,9 @@ def multiply_int8(
     bias: torch.Tensor | None,
 ) -> None:
     width, depth = weight.shape
-    if depth > chip.MATMUL_LAST_AXIS:
+    if depth > chip.MATMUL_DEPTH:
         raise UnsupportedError(
-            f"quant_linear: the cube unit sums up to {chip.MATMUL_LAST_AXIS:,} inputs, got {depth:,}. Split the layer."
+            f"quant_linear: the cube unit sums up to {chip.MATMUL_DEPTH:,} inputs, got {depth:,}. Split the layer."
         )
     if depth == 0:  # kernels take no empty tensors
         out[...] = 0 if bias is None else bias

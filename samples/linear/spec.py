@@ -159,7 +159,7 @@ QUANT_CASES = [
     Case("scales_with_gaps", (5, 33, 47), x_scale=with_gaps, weight_scale=with_gaps, **IN_EMU),
     Case("fp32_bias", (5, 33, 47), biased=True, bias=lambda b: b.float() + 1e-3, dtypes=SIXTEEN_BITS_FIRST),
     # Each sum is about a billion, far past what fp32 counts exactly.
-    Case("largest_sums", (3, 65_535, 5), x=lambda x: x.fill_(-128), weight=lambda w: w & 7 | -128),
+    Case("largest_sums", (3, 65_504, 5), x=lambda x: x.fill_(-128), weight=lambda w: w & 7 | -128),
 ]
 
 LINEAR = Operator(

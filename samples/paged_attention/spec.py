@@ -163,7 +163,14 @@ ATTENTION_CASES = [
     Case("many_heads", (2, 97, 18, 20), shorter=(64,), kv_heads=6, page_size=32, scale=-0.3, **IN_EMU),
     Case("large_pages", (2, 1100, 3, 16), shorter=(1,), page_size=384, dtypes=(bfloat16, float16, float32), **IN_EMU),
     Case("top_changes", (2, 130, 2, 16), page_size=16, k_cache=rising, **IN_EMU),
-    Case("far_below_zero", (1, 40, 2, 8), q=lambda q: q / 99 + 300, k_cache=lambda k: k / 99 - 300, **IN_EMU),
+    # The scores' sums are exact in fp32. At this size, one rounding would move a weight by more than sim allows.
+    Case(
+        "far_below_zero",
+        (1, 40, 2, 8),
+        q=lambda q: q * 0 + 256,
+        k_cache=lambda k: (k * 8).round() / 1024 - 256,
+        **IN_EMU,
+    ),
     Case("negative_length", (3, 5, 2, 8), shorter=(-3, 4), page_size=4, **IN_EMU),
     Case("no_pages", (2, 0, 2, 8), **IN_EMU),
     Case("strided", (2, 140, 4, 8), **with_gaps("q", "v_cache", "page_table", "lengths"), **IN_EMU),

@@ -48,8 +48,12 @@ def test_a_transposed_weight_compiles(operator):
     check(operator, Case("gpt2", (37, 50, 70), biased=True, weight=LAYOUTS["columns"]), float32, "sim", gradients=False)
 
 
-def test_a_sum_that_is_carried_between_launches_compiles():
-    check(LINEAR, Case("deep", (2, 65_600, 3)), float16, "sim", gradients=False)
+def test_a_depth_that_is_too_long_once_padded_is_carried_between_launches():
+    check(LINEAR, Case("deep", (2, 65_535, 3)), float16, "sim", gradients=False)
+
+
+def test_the_deepest_int8_sum_compiles():
+    check(QUANT, Case("deep", (2, 65_504, 3)), float16, "sim", gradients=False)
 
 
 def test_fp32_keeps_all_its_bits():
@@ -105,7 +109,7 @@ def test_tensors_past_the_chips_limit_are_split(monkeypatch):
 
 
 X8, W8, SCALES = meta(2, 4, dtype=int8), meta(3, 4, dtype=int8), (meta(2, dtype=float32), meta(3, dtype=float32))
-DEEP8 = meta(2, 65_536, dtype=int8), meta(3, 65_536, dtype=int8)
+DEEP8 = meta(2, 65_505, dtype=int8), meta(3, 65_505, dtype=int8)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +126,7 @@ DEEP8 = meta(2, 65_536, dtype=int8), meta(3, 65_536, dtype=int8)
         (QUANT, (X8, W8, SCALES[0], meta(3)), DtypeError, "weight_scale: expected a dtype among fp32"),
         (QUANT, (X8, W8, torch.ones(2), SCALES[1]), ArgumentError, "x_scale: expected the input's device"),
         (QUANT, (X8, W8, *SCALES, None, int8), DtypeError, "out_dtype"),
-        (QUANT, (*DEEP8, *SCALES), UnsupportedError, "up to 65,535 inputs"),
+        (QUANT, (*DEEP8, *SCALES), UnsupportedError, "up to 65,504 inputs"),
     ],
 )
 def test_bad_arguments_are_named(operator, arguments, error, message):

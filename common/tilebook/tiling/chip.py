@@ -26,6 +26,7 @@ L0_OPERAND_BYTES = 64 * KB  # each of a matmul's two operand tiles
 L0_RESULT_BYTES = 128 * KB
 L1_BYTES = 512 * KB
 MATMUL_LAST_AXIS = 65535
+MATMUL_DEPTH = MATMUL_LAST_AXIS // 32 * 32  # the longest that still fits once a view has padded it, in any dtype
 
 MAX_ELEMENTS = 2**31 - 1  # in one tensor
 
