@@ -46,7 +46,10 @@ def moe_gate_kernel(
         # To renormalize is to take the softmax of the chosen alone, so the others need no exponential.
         total = pypto.sum(powers if renormalize else pypto.exp(block - largest), -1, True)
         pypto.assemble(from_fp32(powers / total, weights.dtype), [token, 0], weights)
-        pypto.assemble(chosen, [token, 0], ids)
+        # PyPTO makes a task's cheapest output first: it would sort all the tiles, and spill them until their sums came.
+        # So the ids are stored times a 1 that has to wait for the sum.
+        one = pypto.where(pypto.gt(total, 0.0), 1.0, 1.0)
+        pypto.assemble(pypto.cast(to_fp32(chosen) * one, ids.dtype, pypto.CastMode.CAST_RINT), [token, 0], ids)
 
 
 @tunable
