@@ -35,7 +35,7 @@ def cross_entropy_backward_kernel(
             factor = grad / pypto.exp(pypto.view(roundings, column, [row, 0], valid_shape=valid))
             # A row whose target lies in another piece adds 0, to the nearest column of this one.
             nearest = pypto.minimum(pypto.maximum(place, 0.0), float(width - 1))
-            at_target = pypto.where(pypto.eq(nearest, place), grad * -1.0, 0.0)
+            at_target = pypto.where(pypto.eq(nearest - place, 0.0), grad * -1.0, 0.0)
             index = pypto.cast(nearest, pypto.DT_INT32, pypto.CastMode.CAST_RINT)
 
             pypto.set_vec_tile_shapes(tiling.tile_rows, width)

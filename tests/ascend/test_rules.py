@@ -94,6 +94,14 @@ def tile(dtype, *shape, memory="UB"):
     return Operand(dtype, memory, shape or (8, 32))
 
 
+@pytest.mark.parametrize("name", ["TCompare", "THypot"])
+def test_some_operations_need_both_operands_in_tiles_of_one_shape(name):
+    result, whole, row, scratch = tile("fp32"), tile("fp32", 8, 8), tile("fp32", 1, 8), tile("uint8", 64)
+    assert "[8, 8] and [1, 8]" in first_breach(name, result, whole, row, scratch, options=("0", "0")).problem
+    assert first_breach(name, result, whole, whole, scratch, options=("0", "0")) is None
+    assert first_breach("TCompare", result, whole, scratch, options=("0", "0")) is None
+
+
 DTYPES = st.sampled_from(list(rules.CASTS))
 
 

@@ -153,6 +153,12 @@ def _comparison(instruction: Instruction) -> Findings:
             "for int32 the chip tests equality, whichever comparison is asked for",
             "cast to fp32 first, which is exact up to 2^24.",
         )
+    # With two tensors, these have four tiles: the result, the operands and a scratch tile.
+    if instruction.name in ("TCompare", "THypot") and len(instruction.operands) == 4:
+        left, right = ([*operand.shape] for operand in instruction.operands[1:3])
+        if left != right:
+            fix = "compare their difference with 0.0, or give each a tile of its own first, as with `x * 1.0`."
+            yield f"both operands must lie in tiles of one shape, but these lie in {left} and {right}", fix
 
 
 def _vector_sizes(instruction: Instruction) -> Findings:
