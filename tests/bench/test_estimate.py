@@ -40,6 +40,13 @@ def test_spills_are_counted_and_add_to_the_traffic(estimated):
     assert found.modelled.launches[0].spills > 0 and found.traffic_bytes > 2 * x.nbytes
 
 
+@pytest.mark.parametrize(("name", "width", "options"), [("softmax", 77, ()), ("moe_gate", 77, (5,))])
+def test_many_short_rows_do_not_spill(name, width, options):
+    (operator,) = catalog.select(name)
+    found = estimate(operator, operator.bind(torch.randn(30_000, width).half(), *options))
+    assert [launch.spills for launch in found.modelled.launches] == [0]
+
+
 @pytest.mark.parametrize(("dtype", "cycles"), [(torch.bfloat16, 1000), (torch.int8, 500)])
 def test_the_cubes_limit_follows_the_operands(dtype, cycles):
     work = Work(None, (torch.empty(0, dtype=dtype),), least_bytes=1, flops=1000 * 20 * 2 * 16**3)

@@ -71,7 +71,9 @@ def spread_elements(size: int, width: int, tile_elements: int, example: Tiling |
 def _spread_rows(rows: int, width: int, tile_elements: int, reduced: bool, longest: float = _LONGEST) -> Space[Tiling]:
     pieces = ceil_div(width, tile_elements // ALIGN * ALIGN)
     tile_columns = round_up(ceil_div(width, pieces), ALIGN)
-    most = 1 if pieces > 1 else min(tile_elements // tile_columns, chip.REDUCE_TILE_ROWS)
+    # To reduce a row of over 64 values takes scratch for 64, which is much beside a short row.
+    room = tile_columns + (32 if reduced and 64 < tile_columns < 192 else 0)
+    most = 1 if pieces > 1 else max(min(tile_elements // room, chip.REDUCE_TILE_ROWS), 1)
     most_merged = MOST_MERGED if pieces == 1 else max(1, (2 if reduced else 1) * MOST_MERGED // pieces)
 
     def tiling(step: int, tile: int) -> Tiling:
