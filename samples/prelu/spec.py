@@ -73,6 +73,7 @@ CASES = [
     Case("fp32_weight", (3, 7, 5), weight=lambda w: w.float() / 3, dtypes=(bfloat16, float16)),
     Case("wide_rows", (70, 600), x=lambda x: x.repeat(1, 2)[:, 9:609], quick=True, compiled=False),
     Case("many_tiles", (300, 3, 2), x=lambda x: x.repeat(1, 1, 2)[..., 1:3], quick=True, compiled=False),
+    Case("sliced_long_rows", (2, 110_001), x=lambda x: x.repeat(1, 2)[:, 3:110_004], quick=True, compiled=False),
     Case("one_weight_sliced", (9, 50), x=lambda x: x[:, 3:40], weight=[0.3]),
     Case("equal_sizes", (5, 5, 5)),
     Case("matrix", (70, 33)),

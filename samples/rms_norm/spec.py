@@ -60,6 +60,7 @@ CASES = [
         weight=lambda w: w.repeat_interleave(2)[::2],
         **QUICK_IN_EMU,
     ),
+    Case("sliced_long_rows", (3, 20_001), x=lambda x: x.repeat(1, 2)[:, 3:20_004], **QUICK_IN_EMU),
     Case("transposed", (2, 70, 45), x=lambda x: x.mT.contiguous().mT / 100, eps=1e-3, **QUICK_IN_EMU),
     Case("swapped_heads", (2, 5, 7, 33), x=lambda x: x.transpose(1, 2), **QUICK_IN_EMU),
     Case("width_1", (5, 1), eps=0.5),

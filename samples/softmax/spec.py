@@ -43,6 +43,7 @@ CASES = [
     Case("masked", (), x=[[-inf] * 3, [0, inf, 1], [0, nan, 1], [0, -inf, 0]], quick=True, compiled=False),
     Case("masked_chunks", (2, 40_000), x=mask_all_but_the_end, quick=True, compiled=False),
     Case("sliced", (20, 100), x=lambda x: x[1::2, 3:70], quick=True, compiled=False),
+    Case("sliced_long_rows", (3, 30_000), x=lambda x: x[:, 3:20_004], quick=True, compiled=False),
     Case("sliced_heads", (3, 9, 4, 50), x=lambda x: x[:, 1:, 1:3, 5:], dim=1, quick=True, compiled=False),
     Case("transposed", (45, 300), x=lambda x: x.t(), dim=0, quick=True, compiled=False),
     Case("channels_last", (2, 5, 7, 33), x=channels_last, quick=True, compiled=False),
