@@ -62,8 +62,10 @@ class Scalar(pypto.SymbolicScalar):
     def __bool__(self) -> bool:
         # PyPTO's parser turns an `if` in the kernel's own body into pypto.cond. Nothing else gets that.
         caller = sys._getframe(1)
-        code = caller.f_code
-        is_if = code is current.run.body.code and dis.opname[code.co_code[caller.f_lasti]].startswith("POP_JUMP")
+        code, at = caller.f_code, caller.f_lasti
+        while code.co_code[at] == dis.EXTENDED_ARG:  # Python 3.10 stays at the prefix of a long jump
+            at += 2
+        is_if = code is current.run.body.code and dis.opname[code.co_code[at]].startswith("POP_JUMP")
         if self.strict and not (is_if or code.co_filename.startswith(PYPTO_FOLDER) or in_debugger()):
             raise fault(
                 "symbolic",
