@@ -1,6 +1,5 @@
 """SymbolicScalar with its value known. It refuses what PyPTO refuses of a value that only the chip will know."""
 
-import dis
 import operator
 import sys
 from collections.abc import Callable
@@ -11,6 +10,7 @@ import pypto
 from tilebook.emu.faults import PYPTO_FOLDER, fault
 from tilebook.emu.python_state import divergence
 from tilebook.emu.state import current
+from tilebook.emu.syntax import instruction_of
 from tilebook.emu.trace import Diverged, in_debugger
 
 FROM_INDEX, FROM_DATA = 1, 2  # the bits of `Scalar.sources`: a loop's index, and an element of a tensor
@@ -62,10 +62,8 @@ class Scalar(pypto.SymbolicScalar):
     def __bool__(self) -> bool:
         # PyPTO's parser turns an `if` in the kernel's own body into pypto.cond. Nothing else gets that.
         caller = sys._getframe(1)
-        code, at = caller.f_code, caller.f_lasti
-        while code.co_code[at] == dis.EXTENDED_ARG:  # Python 3.10 stays at the prefix of a long jump
-            at += 2
-        is_if = code is current.run.body.code and dis.opname[code.co_code[at]].startswith("POP_JUMP")
+        code = caller.f_code
+        is_if = code is current.run.body.code and instruction_of(caller).startswith("POP_JUMP")
         if self.strict and not (is_if or code.co_filename.startswith(PYPTO_FOLDER) or in_debugger()):
             raise fault(
                 "symbolic",

@@ -1,10 +1,12 @@
 """What the source says about a kernel's variables. Only ever used to explain or to narrow what a run has shown."""
 
 import ast
+import dis
 import functools
 import linecache
 import threading
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any, NamedTuple
 
 # These change how a tensor is seen, not what it adds up to, so `w = pypto.cast(w, ...)` carries nothing.
@@ -128,6 +130,14 @@ class Place:
                 ):
                     found.add(name)
         return found
+
+
+def instruction_of(frame: FrameType) -> str:
+    """The name of the bytecode that `frame` is running."""
+    code, at = frame.f_code.co_code, frame.f_lasti
+    while code[at] == dis.EXTENDED_ARG:  # Python 3.10 stays at the prefix of a large argument, such as a far jump's
+        at += 2
+    return dis.opname[code[at]]
 
 
 def place(file: str, line: int) -> Place:

@@ -1,7 +1,6 @@
 """Puts the stand-in where `import torch_npu` and PyTorch look for the real thing."""
 
 import contextlib
-import dis
 import functools
 import importlib.machinery
 import sys
@@ -15,6 +14,7 @@ from torch.utils import backend_registration
 
 from tilebook.emu.standin import operators, tensor
 from tilebook.emu.standin.npu import Npu, missing
+from tilebook.emu.syntax import instruction_of
 from tilebook.environment.imports import STAND_IN_VERSION
 from tilebook.errors import ArgumentError, SetupError
 
@@ -47,8 +47,7 @@ def _lacks(name: str) -> Any:
     def refuse(*args: Any, **kwargs: Any) -> None:
         raise AttributeError(name) if name.startswith("__") else missing(f"torch_npu.{name}")
 
-    caller = sys._getframe(1)
-    return refuse if dis.opname[caller.f_code.co_code[caller.f_lasti]] == "IMPORT_FROM" else refuse()
+    return refuse if instruction_of(sys._getframe(1)) == "IMPORT_FROM" else refuse()
 
 
 def is_filled(host: torch.Tensor) -> bool:
