@@ -137,6 +137,8 @@ CASES = [
     Case("top_falls", (1, 40, 1, 16), keys=110, causal=True, k=lambda k: growing(k).flip(1), **IN_EMU),
     Case("far_below_zero", (1, 20, 1, 8), keys=70, causal=True, **FAR_BELOW_ZERO, **IN_EMU),
     Case("no_mask_far_below_zero", (1, 3, 1, 8), keys=70, **FAR_BELOW_ZERO, **IN_EMU),
+    Case("one_left_over", (1, 33, 1, 8), causal=True, **IN_EMU),
+    Case("no_mask_one_left_over", (1, 33, 1, 8), **IN_EMU),
     Case("no_keys", (2, 3, 2, 8), keys=0, **IN_EMU),
     Case("no_queries", (2, 0, 2, 8), keys=3),
     Case("empty_batch", (0, 3, 2, 8)),

@@ -145,7 +145,7 @@ BOTH = [
     Case("no_tokens", (0, 16, 32), biased=True),
     Case("no_outputs", (3, 16, 0), biased=True),
     Case("one_token", (576, 1536)),
-    Case("one_of_each", (1, 1, 1), biased=True),
+    Case("one_of_each", (1, 1, 1), biased=True, **IN_EMU),
     Case("vocabulary", (3, 32, 70_001), biased=True, dtypes=[float16]),
     Case("llama", (16, 2048, 2048), dtypes=[bfloat16]),
 ]
