@@ -106,6 +106,7 @@ def cases(first: str, dtype: torch.dtype, **options: Any) -> list[Case]:
 
 GATED_CASES = [
     Case("packed", (37, 150), example=packed_halves, **QUICK_IN_EMU),
+    Case("packed_long", (2, 130_001), example=packed_halves, only="ascend", **QUICK_IN_EMU),
     Case("packed_wide", (3, 20_001), example=packed_halves),
     Case("up_transposed", (33, 33), up=lambda up: up.t(), **QUICK_IN_EMU),
     Case("tiny_by_huge", (), gate=[-22], up=[30000]),
