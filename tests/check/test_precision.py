@@ -38,6 +38,12 @@ def test_cancelling_is_suggested_only_where_it_would_pass_and_pytorch_fails_too(
     assert "cancelling" not in last_place(compare(far, right, peer=far))
 
 
+def test_a_result_that_pytorch_has_lost_excuses_nothing():
+    right, lost = torch.randn(80), torch.zeros(80)
+    assert "as wrong as PyTorch" in like_pytorch(compare(lost, right, peer=lost))
+    assert like_pytorch(compare(right, right, peer=lost)) is None
+
+
 def test_only_results_below_1e_30_may_flush():
     assert last_place(compare(torch.zeros(1), [9e-31])) is None
     assert last_place(compare(torch.zeros(1), [2e-30]))

@@ -50,6 +50,16 @@ def cancelling(size: Callable[[Comparison], Tensor] | None = None) -> Bound:
 
 def like_pytorch(c: Comparison) -> str | None:
     """For long sums, whose order is free: RMS error within 1.5 times PyTorch's own, and the largest within 5 times."""
+    if (problem := _as_good_as_pytorch(c)) or c.got.numel() < _ENOUGH_FOR_STATISTICS:
+        return problem
+    # PyTorch may have lost the result altogether, as its LayerNorm does at 1e20. That excuses nothing.
+    ours, tenth = c.error(c.got, c.reference), _rms(c.rounded.nan_to_num(0.0, 0.0, 0.0)) / 10
+    if 0 < tenth < _rms(ours):
+        return c.everywhere(ours <= tenth, "as wrong as PyTorch, by over a tenth of the result's RMS", ours)
+    return None
+
+
+def _as_good_as_pytorch(c: Comparison) -> str | None:
     if c.got.numel() == 0:
         return None
     # Where PyTorch overflows or has no result, it counts as one ULP off, so that it excuses nothing.
@@ -101,8 +111,8 @@ def any_order_among_ties(scores: Callable[[Comparison], Tensor]) -> Bound:
 
 
 def like_a_gradient(c: Comparison) -> str | None:
-    """Right but for cancellation, or else as good as PyTorch's own gradient."""
-    return cancelling()(c) and like_pytorch(c)
+    """Right but for cancellation, or else as good as PyTorch's own gradient, which may rightly be all noise."""
+    return cancelling()(c) and _as_good_as_pytorch(c)
 
 
 def _rms(values: Tensor) -> float:
