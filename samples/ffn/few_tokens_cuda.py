@@ -18,12 +18,14 @@ ROWS = 64  # the least that Hopper's tensor cores take at full speed
 @triton.jit
 def few_tokens_kernel(
     out: tl.tensor, x: tl.tensor, weight: tl.tensor, gate_weight: tl.tensor, gate_bias: tl.tensor, bias: tl.tensor,
-    residual: tl.tensor, alpha: tl.float32, beta: tl.float32, shape: tl.tuple, strides: tl.tuple, span: tl.tensor,
+    residual: tl.tensor, alpha: tl.float32, beta: tl.float32, kept_up: tl.tensor, kept_gate: tl.tensor, shape: tl.tuple,
+    strides: tl.tuple, span: tl.tensor,
     ACTIVATION: tl.constexpr, OVERLAP: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program takes ROWS rows of weights, and a `span` of their length. Absent operands are None.
 
-    Where the span is not the whole length, `out` is a stack of partial products.
+    Where the span is not the whole length, `out` is a stack of partial products. The `kept` tensors receive the two
+    projections, for the backward pass.
     """
     tokens, outputs, depth = shape
     x_strides, weight_strides, residual_strides = strides
@@ -50,10 +52,15 @@ def few_tokens_kernel(
     if gate_weight is not None:
         total, gate = total.reshape(OUTPUTS, 2, TOKENS).permute(0, 2, 1).split()
     y = biased(total, bias, output, outputs)
+    if kept_up is not None:
+        tl.store(kept_up + token * outputs + output, y, mask)
     if ACTIVATION is not None:
         y = activate(y, ACTIVATION)
     if gate_weight is not None:
-        y *= biased(gate, gate_bias, output, outputs)
+        gate = biased(gate, gate_bias, output, outputs)
+        if kept_gate is not None:
+            tl.store(kept_gate + token * outputs + output, gate, mask)
+        y *= gate
     y = with_residual(y, residual, alpha, beta, residual_strides, token, output, mask)
     tl.store(out + (part * tokens + token) * outputs + output, y, mask)
 
@@ -85,21 +92,21 @@ def plan_few(
 def few_tokens(
     out: Tensor, n: Tensor, up_weight: Tensor, up_bias: Tensor | None, down_weight: Tensor, down_bias: Tensor | None,
     gate_weight: Tensor | None, gate_bias: Tensor | None, residual: Tensor | None, activation: str, alpha: float,
-    beta: float,
+    beta: float, up: Tensor | None = None, gate: Tensor | None = None,
 ) -> None:  # fmt: skip
     (tokens, hidden), inner, gated, device = n.shape, up_weight.shape[0], gate_weight is not None, n.device
     may_overflow = gated and n.dtype == torch.float16
     h, scales = scratch(n, tokens, inner, torch.float32 if may_overflow else n.dtype), None
     start, _ = plan_few((tokens, inner, hidden), (n.stride(), up_weight.stride(), ABSENT), activation, gated, device)
-    start(h, n, up_weight, gate_weight, gate_bias, up_bias, None, 1.0, 1.0)
+    start(h, n, up_weight, gate_weight, gate_bias, up_bias, None, 1.0, 1.0, up, gate)
     if may_overflow:
         h, scales = fitted(h, None, activation)
 
     strides = (inner, 1), down_weight.stride(), strides_of(residual)
     start, parts = plan_few((tokens, hidden, inner), strides, None, False, device)
     if parts == 1 and scales is None:
-        start(out, h, down_weight, None, None, down_bias, residual, alpha, beta)
+        start(out, h, down_weight, None, None, down_bias, residual, alpha, beta, None, None)
     else:
         products = scratch(n, parts * tokens, hidden, torch.float32)
-        start(products, h, down_weight, None, None, None, None, 1.0, 1.0)
+        start(products, h, down_weight, None, None, None, None, 1.0, 1.0, None, None)
         plan_ending(tokens, hidden, parts, strides[2], device)(out, products, scales, down_bias, residual, alpha, beta)

@@ -1,6 +1,7 @@
 """The feed-forward block's gradients: cuBLAS for the products, and one kernel for all that lies between them.
 
 The forward pass keeps only the up and gate projections. The activation and the norm are cheap to compute again.
+For a few tokens, the weights' gradients have a faster kernel of their own (few_tokens_backward_cuda.py).
 """
 
 import contextlib
@@ -16,6 +17,7 @@ from tilebook.cuda.launch import Launch, planned, scratch
 from tilebook.cuda.sums import sum_into
 from tilebook.cuda.toolchain import tl, triton
 
+from .few_tokens_backward_cuda import outer_products
 from .formulas_cuda import activate, slope
 from .norm_backward_cuda import norm_backward
 from .norm_cuda import normed
@@ -69,7 +71,7 @@ def summing_in_fp32(dtype: torch.dtype) -> Iterator[None]:
 
 def layer_gradients(weight: Tensor | None, bias: Tensor | None, grad: Tensor, x: Tensor, scale: float = 1.0) -> None:
     """Those of a linear layer with input x, whose output's gradient is scale * grad."""
-    if weight is not None:
+    if weight is not None and not outer_products(weight, grad, x, scale):
         with summing_in_fp32(x.dtype):
             weight.addmm_(grad.T, x, beta=0, alpha=scale)
     if bias is not None:

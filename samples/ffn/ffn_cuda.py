@@ -95,16 +95,15 @@ def launch_keeping(
         n = normed(x, norm_weight, norm_bias, eps)
     residual = None if residual_is == "none" else x if residual_is == "input" else n
 
-    strides = up_weight.stride()
+    gate, strides = None if gate_weight is None else gate, up_weight.stride()
     weights_alike = gate_weight is None or (gate_weight.stride() == strides and strides[1] == 1)
-    if tokens <= FEW_TOKENS and up is None and inner and weights_alike:
+    if tokens <= FEW_TOKENS and inner and weights_alike:
         operands = n, up_weight, up_bias, down_weight, down_bias, gate_weight, gate_bias, residual
-        if tokens == strides[1] == down_weight.stride(1) == 1:
+        if up is None and tokens == strides[1] == down_weight.stride(1) == 1:
             return one_token(out, *operands, act_mode, alpha, beta, early=n is not x)
         if x.itemsize == 2:  # tensor cores have no full fp32
-            return few_tokens(out, *operands, act_mode, alpha, beta)
+            return few_tokens(out, *operands, act_mode, alpha, beta, up, gate)
 
-    gate = None if gate_weight is None else gate
     h, scales = project_up(up, gate, n, up_weight, up_bias, gate_weight, gate_bias, act_mode)
     early_bias, late_bias = (down_bias, None) if scales is None else (None, down_bias)
     linear(out.view(tokens, hidden), h, down_weight, early_bias)

@@ -126,6 +126,20 @@ def test_any_options(cuda, shape, dtype, parts, act_mode, residual_is):
     cuda.check_gradients("ffn", **named)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "dtype", "gated", "outer_products"),
+    [(1, bfloat16, True, 3), (5, float16, True, 3), (16, bfloat16, False, 2), (17, bfloat16, True, 0)],
+)
+def test_training_on_few_tokens(cuda, launches, tokens, dtype, gated, outer_products):
+    named = example(cuda, (tokens, 136, 70), dtype, gated=gated, norm=False)
+    named["input"] = named["input"].T.contiguous().T
+    cuda.check_gradients("ffn", **named)
+    launches.clear()
+    cuda.gradients("ffn", **named)
+    names = [name for name, _, _ in launches]
+    assert (names.count("few_tokens_kernel"), names.count("outer_kernel")) == (2, outer_products)
+
+
 @pytest.mark.parametrize("wanted", ["input", "down_proj_weight", "gate_up_proj_bias", "layernorm_weight"])
 def test_one_gradient_alone(cuda, wanted):
     cuda.check_gradients("ffn", only=[wanted], **example(cuda, (9, 72, 80), bfloat16))
@@ -141,7 +155,7 @@ def test_the_down_weights_gradient_where_the_product_overflows_fp16(cuda):
 @pytest.mark.parametrize("allowed", [True, False])
 def test_weight_gradients_forbid_16_bit_sums_and_restore_the_setting(cuda, monkeypatch, request, allowed):
     settings, name, seen = torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", []
-    named, addmm = example(cuda, (3, 16, 16), bfloat16, gated=False), torch.Tensor.addmm_
+    named, addmm = example(cuda, (17, 16, 16), bfloat16, gated=False), torch.Tensor.addmm_
     request.addfinalizer(functools.partial(setattr, settings, name, getattr(settings, name)))
     setattr(settings, name, allowed)
     monkeypatch.setattr(torch.Tensor, "addmm_", lambda *a, **k: seen.append(getattr(settings, name)) or addmm(*a, **k))
