@@ -28,7 +28,8 @@ def rms_norm_backward_kernel(
     strip, column = tl.program_id(0) % strips, tl.arange(0, BLOCK)[None, :]
     if known is not None:
         column += tl.program_id(0) // strips * BLOCK
-    weights = read(weight + column, column < WIDTH)
+    # A copy for each row, or Triton lays the whole tile out like one row, and moves it back through shared memory.
+    weights = read((weight + column).broadcast_to(ROWS, BLOCK), column < WIDTH)
     total = tl.zeros((ROWS, BLOCK), tl.float32)
     for step in tl.range(strip, tl.cdiv(rows, ROWS), strips, num_stages=STAGES):  # loads run STAGES - 1 turns ahead
         row = tl.cast(step, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -58,7 +59,7 @@ def rms_norm_backward_kernel(
 def plan(rows: int, width: int, itemsize: int, device: torch.device) -> tuple[Launch, int, Launch | None]:
     """The launch, its number of strips, and the launch that comes first for long rows."""
     block = next_power_of_2(width) if width <= LONGEST else 2048
-    height = min(max(2048 // block, 1), next_power_of_2(rows))
+    height = min(max(1024 // block, 1), next_power_of_2(rows))
     warps = cdiv(height * block, 1024)
     strips = min(cdiv(rows, height), cdiv(gpu(device).multiprocessors * 8 // warps, cdiv(width, block)))
     stages = min(4 if warps == 8 else 3, 1 + gpu(device).shared_memory * warps // 9 // (2 * height * block * itemsize))

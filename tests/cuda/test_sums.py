@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 @settings(max_examples=10)
 @given(rows=st.integers(0, 40), count=st.integers(1, 70), run=st.integers(1, 9))
 @example(rows=70, count=2, run=1100)
+@example(rows=300, count=601, run=1)
+@example(rows=1100, count=3900, run=1)
 def test_any_shape_is_summed_in_fp32(cuda, rows, count, run):
     from tilebook.cuda.sums import sum_into
 

@@ -11,6 +11,7 @@ from tilebook.cuda.overlap import can_overlap, wait_for_previous_kernel
 from tilebook.cuda.toolchain import tl, triton
 
 TILE = 32768
+MANY = 2**22  # so many terms are bound by memory. Fewer are all latency, and want small tiles and many threads.
 
 
 @triton.jit
@@ -31,14 +32,16 @@ def sum_kernel(
 
 @planned
 def _plan(rows: int, count: int, run: int, device: torch.device) -> Launch:
-    length = min(next_power_of_2(run), 1024)
-    # From 16 to 64 neighbours in memory, and no more than leaves a program for each multiprocessor.
-    neighbours = min(max(next_power_of_2(count * length // gpu(device).multiprocessors) // 2, 16), 64)
+    length, multiprocessors = min(next_power_of_2(run), 1024), gpu(device).multiprocessors
+    is_many = rows * count * run >= MANY
+    # Up to 64 neighbours in memory, and no more than leaves a program for each multiprocessor.
+    neighbours = min(max(next_power_of_2(count * length // multiprocessors) // 2, 16 if is_many else 4), 64)
     width = min(cdiv(neighbours, length), next_power_of_2(count))
-    height, overlap = min(next_power_of_2(rows), TILE // (width * length)), can_overlap(device)
+    tile, per_thread = (TILE, 16) if is_many else (1024, 4) if count > width * multiprocessors else (4096, 8)
+    height, overlap = min(next_power_of_2(rows), tile // (width * length)), can_overlap(device)
     return Launch(
         sum_kernel, cdiv(count, width), rows=rows, count=count, run=run, OVERLAP=overlap, ROWS=height, COUNT=width,
-        RUN=length, launch_pdl=overlap, num_warps=min(cdiv(height * width * length, 512), 32),
+        RUN=length, launch_pdl=overlap, num_warps=min(cdiv(height * width * length, 32 * per_thread), 32),
     )  # fmt: skip
 
 
