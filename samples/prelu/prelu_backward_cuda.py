@@ -2,6 +2,7 @@
 
 In any layout the channels repeat along memory with some period. Cut into rows of that length, memory is a matrix in
 which each column has one channel. Each program sums a strip of a few columns, and a second launch adds up the strips.
+Small tensors and planes of an odd size are faster with a program for each channel (channels_backward_cuda.py).
 """
 
 import math
@@ -15,6 +16,7 @@ from tilebook.cuda.launch import Launch, cdiv, gpu, index_type, laid_out_like, p
 from tilebook.cuda.sums import sum_into
 from tilebook.cuda.toolchain import tl, triton
 
+from .channels_backward_cuda import by_channel
 from .prelu_cuda import rounded, run_of
 
 BLOCK_BYTES = 2048
@@ -64,9 +66,11 @@ def plan(size: int, channels: int, run: int, itemsize: int, device: torch.device
 
 def launch(grad_x: Tensor | None, grad_weight: Tensor | None, grad_out: Tensor, x: Tensor, weight: Tensor) -> None:
     layout, channels = torch.empty_like(x) if grad_x is None else grad_x, weight.numel()
+    inputs = laid_out_like(layout, grad_out), laid_out_like(layout, x), weight.contiguous()
+    if grad_weight is not None and by_channel(grad_x, grad_weight, *inputs):
+        return
     start, strips, count, run = plan(x.numel(), channels, run_of(layout, channels), x.itemsize, x.device)
     sums = scratch(x, strips, count, torch.float32)
-    inputs = laid_out_like(layout, grad_out), laid_out_like(layout, x), weight.contiguous()
     start(grad_x, None if grad_weight is None else sums, *inputs)
     if grad_weight is not None:
         if strips * count > 8192 * channels:  # too much for a program for each channel: add the strips up first

@@ -85,6 +85,7 @@ CASES = [
     Case("scalar", (), weight=lambda w: w[0]),
     Case("empty", (0, 3, 4)),
     Case("fp8", (3, 37, 13, 11), dtypes=FP8, only="cuda"),
+    Case("many_pixels", (3, 37, 55, 53), x=channels_last, only="cuda"),
     Case("resnet", (5, 256, 56, 56), dtypes=[bfloat16]),
 ]
 

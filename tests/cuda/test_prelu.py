@@ -53,9 +53,26 @@ def test_neighbours_that_share_a_division_cross_into_the_next_plane(cuda, plane)
 @pytest.mark.parametrize(
     ("shape", "channels"), [((9001, 3), 3), ((301, 37), 37), ((9, 5, 13, 11), 5), ((3, 2, 1536), 2), ((9001,), 1)]
 )
-def test_gradients_over_strips_of_several_rows(cuda, small_gpu, shape, channels):
+def test_gradients_over_strips_of_several_rows(cuda, small_gpu, monkeypatch, shape, channels):
     small_gpu("prelu", "prelu_backward")
+    monkeypatch.setattr(cuda.module("prelu", "prelu_backward"), "by_channel", lambda *tensors: False)
     cuda.check_gradients("prelu", cuda.randn(*shape), cuda.randn(channels))
+
+
+@pytest.mark.parametrize(
+    ("shape", "channels", "is_split"),
+    [
+        ((301, 37), 37, False),
+        ((9, 5, 13, 11), 5, False),
+        ((3, 4, 1536), 4, False),
+        ((9001,), 1, True),
+        ((3, 13, 3001), 13, True),
+    ],
+)
+def test_gradients_channel_by_channel(cuda, launches, small_gpu, shape, channels, is_split):
+    small_gpu("prelu", "channels_backward")
+    cuda.check_gradients("prelu", cuda.randn(*shape, dtype=torch.bfloat16), cuda.randn(channels))
+    assert {name for name, _, _ in launches} == {"prelu_kernel", "channel_kernel", *["sum_kernel"] * is_split}
 
 
 def test_few_channels_are_summed_in_two_steps(cuda, launches):
@@ -63,7 +80,10 @@ def test_few_channels_are_summed_in_two_steps(cuda, launches):
     assert [name for name, _, _ in launches[1:4]] == ["prelu_backward_kernel", "sum_kernel", "sum_kernel"]
 
 
-def test_at_zero_and_nan_the_gradient_takes_the_weight(cuda):
+@pytest.mark.parametrize("in_strips", [False, True])
+def test_at_zero_and_nan_the_gradient_takes_the_weight(cuda, monkeypatch, in_strips):
+    if in_strips:
+        monkeypatch.setattr(cuda.module("prelu", "prelu_backward"), "by_channel", lambda *tensors: False)
     x, weight = torch.tensor([[-2, 0, 3, math.nan]], device=cuda.device), torch.full((4,), 0.25, device=cuda.device)
     grad_x, grad_weight = cuda.gradients("prelu", x, weight, upstream=torch.ones_like)
     assert grad_x.tolist() == [[0.25, 0.25, 1, 0.25]]

@@ -1,0 +1,72 @@
+"""PReLU's gradients with a program for each channel, or for each part of a long one.
+
+A short channel is then summed in one launch. And a program leaves one sum, where a strip across planes of an odd size
+leaves one for each column.
+"""
+
+import torch
+from torch import Tensor
+
+from tilebook.cuda.arithmetic import read
+from tilebook.cuda.launch import Launch, cdiv, gpu, index_type, next_power_of_2, planned, scratch
+from tilebook.cuda.sums import sum_into
+from tilebook.cuda.toolchain import tl, triton
+
+from .prelu_cuda import rounded, run_of
+
+SHORT = 8192  # one program takes a channel of so many values in less time than a second launch costs
+PROGRAMS = 32  # for each multiprocessor
+
+
+@triton.jit
+def channel_kernel(
+    grad_x: tl.tensor, sums: tl.tensor, grad_out: tl.tensor, x: tl.tensor, weight: tl.tensor, count: tl.tensor,
+    channels: tl.tensor, run: tl.tensor, blocks: tl.tensor, BLOCK: tl.constexpr, INDEX: tl.constexpr,
+) -> None:  # fmt: skip
+    """A channel's `count` values lie in stretches of `run`. A part is `blocks` long. `grad_x` may be None."""
+    part, channel = (tl.program_id(0) // channels).to(INDEX), (tl.program_id(0) % channels).to(INDEX)
+    slope = tl.load(weight + channel).to(tl.float32)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for block in range(blocks):
+        index = (part * blocks + block) * BLOCK + tl.arange(0, BLOCK)
+        at, mask = index + (index // run * (channels - 1) + channel) * run, index < count
+        value, grad = read(x + at, mask), read(grad_out + at, mask)
+        # EDIT: the formulas.
+        if grad_x is not None:
+            tl.store(grad_x + at, rounded(tl.where(value > 0, grad, slope * grad), grad_x.dtype.element_ty), mask)
+        total += tl.where(value > 0, 0.0, value * grad)
+    tl.store(sums + tl.program_id(0), tl.sum(total))
+
+
+@planned
+def plan_channels(size: int, channels: int, run: int, itemsize: int, device: torch.device) -> tuple[Launch, int] | None:
+    """The launch and the parts of each channel, or None where strips are faster."""
+    count, multiprocessors = size // channels, gpu(device).multiprocessors
+    if channels > 1 and run * itemsize < 16 and (count > SHORT or size > 2**18):
+        return None  # most of what a program loads would be other channels' values
+    if size >= 2**22 and (run < 256 or run % 16 == 0):
+        return None  # strips leave few sums here, and need no division for each value
+    if count <= SHORT:
+        block, most_parts = min(next_power_of_2(count), SHORT if channels <= multiprocessors else 2048), 1
+    else:
+        block, most_parts = 1024, max(PROGRAMS * multiprocessors // channels, 1)
+    blocks = cdiv(cdiv(count, block), most_parts)
+    parts = cdiv(count, blocks * block)
+    return Launch(
+        channel_kernel, channels * parts, count=count, channels=channels, run=run, blocks=blocks, BLOCK=block,
+        INDEX=index_type(4 * size), num_warps=min(cdiv(block, 128), 16),
+    ), parts  # fmt: skip
+
+
+def by_channel(grad_x: Tensor | None, grad_weight: Tensor, grad_out: Tensor, x: Tensor, weight: Tensor) -> bool:
+    """For tensors of one layout. Returns False, with nothing written, where strips are faster."""
+    channels = weight.numel()
+    found = plan_channels(x.numel(), channels, run_of(x, channels), x.itemsize, x.device)
+    if found is None:
+        return False
+    start, parts = found
+    sums = grad_weight if parts == 1 else scratch(x, parts, channels, torch.float32)
+    start(grad_x, sums, grad_out, x, weight)
+    if parts > 1:
+        sum_into(grad_weight, sums)
+    return True
