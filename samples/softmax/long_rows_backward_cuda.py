@@ -1,6 +1,7 @@
 """The gradient of rows too long for registers: one pass for the sums, and one to write. Few rows are split."""
 
 import functools
+import math
 
 import torch
 
@@ -8,31 +9,47 @@ from tilebook.cuda.arithmetic import exp, read, reciprocal
 from tilebook.cuda.launch import Launch, cdiv, gpu, next_power_of_2
 from tilebook.cuda.toolchain import tl, triton
 
-from .rows_cuda import LOWEST, MASKED, Rows, tile_rows
+from .odd_rows_cuda import alignment, locate
+from .rows_cuda import LOWEST, MASKED, Rows
+
+# The rows under way should stay in the cache until their second pass, so a longer row takes a larger program:
+# (row bytes up to, block bytes, warps).
+STREAMING = [(24576, 8192, 8), (57344, 8192, 16), (114688, 16384, 16), (math.inf, 65536, 32)]
+
+
+@triton.jit
+def read_both(x: tl.tensor, grad: tl.tensor, mask: tl.tensor, EVICT: tl.constexpr) -> tl.tuple:
+    values = tl.load(x, mask, MASKED, eviction_policy=EVICT)
+    return values.to(tl.float32), tl.load(grad, mask, 0, eviction_policy=EVICT).to(tl.float32)
 
 
 @triton.jit
 def merge(peaks: tl.tensor, totals: tl.tensor, products: tl.tensor) -> tl.tuple:
     """Sums of e and of e * grad, where each e is an exponential below its own maximum, as sums below the row's."""
-    # One row gives scalars, or Triton may lay out all that follows like the tensor that they came from.
-    AXIS: tl.constexpr = None if peaks.shape[0] == 1 else 1
-    KEEP: tl.constexpr = peaks.shape[0] > 1
-    peak = tl.max(peaks, AXIS, keep_dims=KEEP)
-    decay = exp(peaks - peak)
-    return peak, tl.sum(totals * decay, AXIS, keep_dims=KEEP), tl.sum(products * decay, AXIS, keep_dims=KEEP)
+    if peaks.shape[0] == 1:  # as scalars, or Triton may lay out all that follows like the tensor that they came from
+        peak = tl.max(peaks)
+        decay = exp(peaks - peak)
+        return peak, tl.sum(totals * decay), tl.sum(products * decay)
+    else:
+        peak = tl.max(peaks, 1, keep_dims=True)
+        decay = exp(peaks - peak)
+        return peak, tl.sum(totals * decay, 1, keep_dims=True), tl.sum(products * decay, 1, keep_dims=True)
 
 
 @triton.jit
 def long_rows_backward_kernel(
     grad_x: tl.tensor, grad_out: tl.tensor, x: tl.tensor, partials: tl.tensor, shape: tl.tuple, out_strides: tl.tuple,
     x_strides: tl.tuple, parts: tl.tensor, blocks: tl.tensor, PASS: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK: tl.constexpr, GROUP: tl.constexpr, PARTS: tl.constexpr, INDEX: tl.constexpr,
+    BLOCK: tl.constexpr, ALIGN: tl.constexpr, GROUP: tl.constexpr, PARTS: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program takes one of the `parts` of ROWS rows, `blocks` long. PASS is as in long_rows_cuda.py."""
     tile, part = tl.program_id(0) // parts, tl.program_id(0) % parts
-    batch, row = tile_rows(shape, tile, ROWS, INDEX)
-    starts, length = batch * x_strides[0] + row[:, None] * x_strides[1], tl.where(row < shape[1], shape[2], 0)[:, None]
+    out_rows, x_rows, length, fringe, inside = locate(grad_x, x, shape, x_strides, x_strides, tile, ROWS, ALIGN, INDEX)
+    grad_rows = locate(grad_out, x, shape, x_strides, x_strides, tile, ROWS, ALIGN, INDEX)[0]
     first = part.to(INDEX) * blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
+    if ALIGN > 1:
+        inside &= part == 0
+        rest, rest_grad = read(x + fringe, inside, MASKED), read(grad_out + fringe, inside)
     if PASS != "both":
         partials += (tile.to(INDEX) * ROWS + tl.arange(0, ROWS)[:, None]) * (3 * PARTS)
 
@@ -44,14 +61,19 @@ def long_rows_backward_kernel(
         totals, products = tl.zeros_like(peaks), tl.zeros_like(peaks)
         for block in range(blocks):
             column = first + tl.cast(block, INDEX) * BLOCK
-            at, mask = starts + column * x_strides[2], column < length
-            groups = read(x + at, mask, MASKED).reshape(ROWS, BLOCK // GROUP, GROUP)
-            grads = read(grad_out + at, mask).reshape(ROWS, BLOCK // GROUP, GROUP)
+            at, mask = column * x_strides[2], column < length
+            values, grads = read_both(x_rows + at, grad_rows + at, mask, "evict_last")
+            groups, grads = values.reshape(ROWS, BLOCK // GROUP, GROUP), grads.reshape(ROWS, BLOCK // GROUP, GROUP)
             raised = tl.maximum(peaks, tl.max(groups, 2))
             power, decay = exp(groups - raised[:, :, None]), exp(peaks - raised)
             totals, products = totals * decay + tl.sum(power, 2), products * decay + tl.sum(power * grads, 2)
             peaks = raised
     peak, total, product = merge(peaks, totals, products)
+    if ALIGN > 1 and PASS != "write":
+        higher = tl.maximum(peak, tl.max(rest))
+        rest_power, drop = exp(rest - higher), exp(peak - higher)
+        total, product = total * drop + tl.sum(rest_power), product * drop + tl.sum(rest_power * rest_grad)
+        peak = higher
 
     if PASS == "sum":
         tl.store(partials + part, peak)
@@ -59,26 +81,38 @@ def long_rows_backward_kernel(
         tl.store(partials + 2 * PARTS + part, product)
     else:
         scale = reciprocal(total)
+        if ALIGN > 1:
+            tl.store(grad_x + fringe, exp(rest - peak) * scale * (rest_grad - product * scale), inside)
         for block in range(blocks):  # backwards, since the blocks read last are the likeliest to be in the cache still
             column = first + tl.cast(blocks - 1 - block, INDEX) * BLOCK
-            at, mask = starts + column * x_strides[2], column < length
-            grad, y = read(grad_out + at, mask), exp(read(x + at, mask, MASKED) - peak) * scale
-            tl.store(grad_x + at, y * (grad - product * scale), mask, eviction_policy="evict_first")
+            at, mask = column * x_strides[2], column < length
+            value, grad = read_both(x_rows + at, grad_rows + at, mask, "evict_first")
+            y = exp(value - peak) * scale
+            tl.store(out_rows + at, y * (grad - product * scale), mask, eviction_policy="evict_first")
 
 
 def plan_long(rows: Rows, device: torch.device) -> tuple[list[Launch], int]:
     """One launch, or two and the number of partial results that pass between them."""
-    height, width, multiprocessors = rows.side_by_side(64), rows.shape[2], gpu(device).multiprocessors
-    tiles, vectors = rows.tiles(height), rows.along_memory and width % 16 == 0
-    if 2 * tiles < multiprocessors:
-        block, warps, most_parts = 4096 // height, 8, min(4 * multiprocessors // tiles, max(2048 // height, 64))
+    width, align, multiprocessors = rows.shape[2], alignment(rows), gpu(device).multiprocessors
+    vectors = rows.along_memory and (width % 16 == 0 or align > 1)
+    # The highest tile that leaves most multiprocessors a program. Neighbouring rows then share the longest loads.
+    heights = [rows.side_by_side(tile_bytes) for tile_bytes in (256, 128, 64)]
+    height = next((height for height in heights if 3 * rows.tiles(height) >= 2 * multiprocessors), 0)
+    if height and vectors:
+        _, block_bytes, warps = next(row for row in STREAMING if width * rows.itemsize <= row[0])
+        block, most_parts = block_bytes // rows.itemsize, 1
+    elif height:
+        block, warps, most_parts = 8192 // height, 32, 1
     else:
-        block, warps, most_parts = (16384 if vectors and width >= 32768 else 8192) // height, 32, 1
+        height = rows.side_by_side(128 if rows.size * rows.itemsize > 2**24 else 64)
+        block, warps, programs = (4096, 8, 4) if vectors else (2048 // height, 8, 8)
+        most_parts = min(programs * multiprocessors // rows.tiles(height), max(2048 // height, 64))
+    tiles = rows.tiles(height)
     blocks = cdiv(cdiv(width, block), most_parts)
     parts = cdiv(width, blocks * block)
     stream = functools.partial(
         rows.launch, long_rows_backward_kernel, tiles * parts, parts=parts, blocks=blocks, ROWS=height, BLOCK=block,
-        GROUP=16 // rows.itemsize if vectors else 1, PARTS=next_power_of_2(parts), num_warps=warps,
+        ALIGN=align, GROUP=16 // rows.itemsize if vectors else 1, PARTS=next_power_of_2(parts), num_warps=warps,
         maxnreg=64,  # left to itself the compiler saves registers, by making each load wait for the one before
     )  # fmt: skip
     if parts == 1:

@@ -15,11 +15,13 @@ HOPPER = [
     "geglu:1023x4099:bfloat16:backward",
     "prelu:255x511x7x7:float8_e5m2",
     "prelu:64x256x56x56:bfloat16:backward",
+    "prelu:8x64x28x28:bfloat16:backward",
     "linspace:1000003:bfloat16",
     "linspace:1001:int64",
     "rms_norm:8192x5120:bfloat16",
     "rms_norm:2x40000:bfloat16",
     "rms_norm:8192x5120:bfloat16:backward",
+    "rms_norm:8192x128:bfloat16:backward",
     "rms_norm:256x16384:float16:backward",
     "softmax:100000x24:bfloat16",
     "softmax:2000x781:bfloat16",
@@ -27,8 +29,10 @@ HOPPER = [
     "softmax:8x131071:bfloat16",
     "softmax:2000x4096:bfloat16:backward",
     "softmax:8x131072:bfloat16:backward",
+    "softmax:200x50257:bfloat16:backward",
     "ffn:1x4096x14336:bfloat16",
     "ffn:64x4096x14336:float16",
+    "ffn:16x4096x32768:bfloat16:backward",
     "ffn:4096x4096x14336:bfloat16:backward",
 ]
 UNTRIED = "silu:64x64:float32:untried"
@@ -59,6 +63,11 @@ def test_fits_hopper_and_moves_16_bytes_at_a_time(hopper, label):
 def test_a_rows_body_is_not_laid_out_like_its_fringe(hopper, label):
     """Every thread would then compute the whole body, which is ten times slower."""
     assert max(kernel["relaid"] for kernel in hopper[label]) <= 128
+
+
+def test_a_tile_of_narrow_rows_is_not_laid_out_like_the_weight(hopper):
+    """The whole tile would then pass through shared memory twice, which is four times slower."""
+    assert max(kernel["relaid"] for kernel in hopper["rms_norm:8192x128:bfloat16:backward"]) <= 128
 
 
 @pytest.mark.parametrize("label", HOPPER)

@@ -91,6 +91,17 @@ def test_several_odd_rows_in_one_tile(cuda, launches, monkeypatch, width):
     assert all(name == "odd_rows_kernel" and fixed["ROWS"] > 1 for name, _, fixed in launches)
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("peak", [0, 8000, -1])
+def test_gradients_of_long_odd_rows_with_the_peak_in_body_or_fringe(cuda, launches, small_gpu, rows, peak):
+    small_gpu("softmax", "long_rows_backward")
+    cuda.module("softmax", "softmax_backward").plan.cache_clear()
+    x = cuda.randn(rows, 17003, scale=1.0)
+    x[:, peak] = 9
+    cuda.check_gradients("softmax", x)
+    assert (launches[-1][2]["ALIGN"], launches[-1][2]["PASS"]) == (4, "write" if rows == 1 else "both")
+
+
 @pytest.mark.parametrize(("shape", "dim"), [((2, 17001), 1), ((1, 32768), 1), ((1100, 19), 0), ((1100, 9), 0)])
 def test_gradients_of_long_rows_with_a_masked_start(cuda, launches, small_gpu, shape, dim):
     small_gpu("softmax", "long_rows_backward")
