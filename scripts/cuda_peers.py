@@ -3,7 +3,7 @@
 pip install liger-kernel flag-gems
 python3 scripts/cuda_peers.py forward       # the specs' benchmarks
 python3 scripts/cuda_peers.py backward      # the same, forward and backward together
-python3 scripts/cuda_peers.py random        # ten seeded random shapes for each sample
+python3 scripts/cuda_peers.py random        # ten seeded random shapes for each sample; add --backward for both passes
 """
 
 import argparse
@@ -141,8 +141,7 @@ def random_cases(seed: int) -> Iterator[Chosen]:
 def cases(kind: str, seed: int) -> list[Chosen]:
     if kind == "random":
         return sorted(random_cases(seed), key=lambda one: OPERATORS.index(one.operator.name))
-    operators = [getattr(ops, name).operator for name in OPERATORS]
-    return [one for op in operators if op.backward or kind == "forward" for one in selection.benchmarks(op, "cuda")]
+    return [one for name in OPERATORS for one in selection.benchmarks(getattr(ops, name).operator, "cuda")]
 
 
 def timed(one: Chosen, backward: bool, device: torch.device) -> report.Row:
@@ -159,6 +158,7 @@ def timed(one: Chosen, backward: bool, device: torch.device) -> report.Row:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("kind", choices=("forward", "backward", "random"))
+    parser.add_argument("--backward", action="store_true", help="forward and backward together")
     parser.add_argument("--seed", type=int, default=0, help="of the random shapes")
     parser.add_argument("--json", metavar="FILE", help="write the rows")
     parser.add_argument("--plot", metavar="PNG", help="a bar chart")
@@ -166,7 +166,10 @@ def main() -> int:
     cuda.refuse_interpreter()
     device, console = backend.device(), report.console(args.json)
     torch.cuda.set_device(device)
-    rows = [timed(one, args.kind == "backward", device) for one in cases(args.kind, args.seed)]
+    backward = args.backward or args.kind == "backward"
+    rows = [
+        timed(one, backward, device) for one in cases(args.kind, args.seed) if one.operator.backward or not backward
+    ]
     passed = [row for row in rows if row["passed"]]
     console.print(backend.describe())
     table.show_measured(console, passed)
