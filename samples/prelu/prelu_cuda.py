@@ -22,10 +22,12 @@ def step(
     """`run` elements in a row share a channel: a whole plane in NCHW, a single element in channels_last."""
     value = read(x + at, mask)
     # Divisions are slow, so a GROUP of neighbours shares one. It is no longer than a plane, and so meets at most two.
-    plane = at // GROUP * GROUP // run
+    UNSIGNED: tl.constexpr = tl.uint32 if at.dtype == tl.int32 else tl.uint64  # a sign makes them slower still
+    place, length = at.to(UNSIGNED), tl.cast(run, UNSIGNED)
+    plane = place // GROUP * GROUP // length
     if GROUP > 1:
-        plane += (at - plane * run >= run).to(at.dtype)
-    slope = tl.load(weight + plane.to(tl.uint32 if at.dtype == tl.int32 else tl.uint64) % CHANNELS).to(tl.float32)
+        plane += (place - plane * length >= length).to(UNSIGNED)
+    slope = tl.load(weight + plane % CHANNELS).to(tl.float32)
     # EDIT: the formula. A select, where max(x, 0) + w * min(x, 0) would lose NaN and the sign of a zero.
     tl.store(out + at, rounded(tl.where(value > 0, value, slope * value), out.dtype.element_ty), mask)
 
@@ -33,9 +35,9 @@ def step(
 @triton.jit
 def prelu_kernel(
     out: tl.tensor, x: tl.tensor, weight: tl.tensor, size: tl.tensor, run: tl.tensor,
-    CHANNELS: tl.constexpr, GROUP: tl.constexpr, INDEX: tl.constexpr, BLOCK: tl.constexpr,
+    CHANNELS: tl.constexpr, GROUP: tl.constexpr, LEFTOVER: tl.constexpr, INDEX: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    if takes_leftover(size, BLOCK):
+    if LEFTOVER and takes_leftover(size, BLOCK):  # a short call is faster without the branch
         step(out, x, weight, run, CHANNELS, 1, *leftover(size))
     else:
         step(out, x, weight, run, CHANNELS, GROUP, *block(size, BLOCK, INDEX))
@@ -64,8 +66,9 @@ def plan(size: int, channels: int, run: int, dtype: torch.dtype, device: torch.d
     # Triton compiles apart for integers that are 1 or a multiple of 16, and shares their divisions by itself.
     group = min(16 // dtype.itemsize, next_power_of_2(run + 1) // 2) if run % 16 else 1
     return over(
-        prelu_kernel, size, dtype.itemsize, loads=2, run=run, CHANNELS=channels, GROUP=group, INDEX=index_type(size)
-    )
+        prelu_kernel, size, dtype.itemsize, loads=2, run=run, CHANNELS=channels, GROUP=group, LEFTOVER=size % 16 > 0,
+        INDEX=index_type(size),
+    )  # fmt: skip
 
 
 def launch(out: Tensor, x: Tensor, weight: Tensor) -> None:
