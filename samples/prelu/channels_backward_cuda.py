@@ -7,12 +7,12 @@ leaves one for each column.
 import torch
 from torch import Tensor
 
-from tilebook.cuda.arithmetic import read
 from tilebook.cuda.launch import Launch, cdiv, gpu, index_type, next_power_of_2, planned, scratch
 from tilebook.cuda.sums import sum_into
 from tilebook.cuda.toolchain import tl, triton
 
-from .prelu_cuda import rounded, run_of
+from .formulas_cuda import gradients
+from .prelu_cuda import run_of
 
 SHORT = 8192  # one program takes a channel of so many values in less time than a second launch costs
 PROGRAMS = 32  # for each multiprocessor
@@ -30,11 +30,7 @@ def channel_kernel(
     for block in range(blocks):
         index = (part * blocks + block) * BLOCK + tl.arange(0, BLOCK)
         at, mask = index + (index // run * (channels - 1) + channel) * run, index < count
-        value, grad = read(x + at, mask), read(grad_out + at, mask)
-        # EDIT: the formulas.
-        if grad_x is not None:
-            tl.store(grad_x + at, rounded(tl.where(value > 0, grad, slope * grad), grad_x.dtype.element_ty), mask)
-        total += tl.where(value > 0, 0.0, value * grad)
+        total += gradients(grad_x, grad_out, x, slope, at, mask)
     tl.store(sums + tl.program_id(0), tl.sum(total))
 
 

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 import tilebook
-from tilebook.cuda.arithmetic import read
 from tilebook.cuda.launch import Launch, cdiv, gpu, index_type, laid_out_like, planned, scratch
 from tilebook.cuda.sums import sum_into
 from tilebook.cuda.toolchain import tl, triton
 
 from .channels_backward_cuda import by_channel
-from .prelu_cuda import rounded, run_of
+from .formulas_cuda import gradients
+from .prelu_cuda import run_of
 
 BLOCK_BYTES = 2048
 PROGRAMS = 8  # for each multiprocessor
@@ -38,11 +38,7 @@ def prelu_backward_kernel(
     for row in range(rows):
         at = (strip * rows + row) * width + column
         mask = (column < width) & (at < size)
-        value, grad = read(x + at, mask), read(grad_out + at, mask)
-        # EDIT: the formulas.
-        if grad_x is not None:
-            tl.store(grad_x + at, rounded(tl.where(value > 0, grad, slope * grad), grad_x.dtype.element_ty), mask)
-        total += tl.where(value > 0, 0.0, value * grad)
+        total += gradients(grad_x, grad_out, x, slope, at, mask)
     if sums is not None:
         group, totals = left // GROUP + tl.arange(0, BLOCK // GROUP), tl.sum(total.reshape(BLOCK // GROUP, GROUP), 1)
         tl.store(sums + strip * (width // GROUP) + group, totals, group < width // GROUP)

@@ -9,6 +9,7 @@ from tilebook.cuda.arithmetic import exp, read, reciprocal
 from tilebook.cuda.launch import Launch, cdiv, gpu, next_power_of_2
 from tilebook.cuda.toolchain import tl, triton
 
+from .long_rows_cuda import merge
 from .odd_rows_cuda import alignment, locate
 from .rows_cuda import LOWEST, MASKED, Rows
 
@@ -21,19 +22,6 @@ STREAMING = [(24576, 8192, 8), (57344, 8192, 16), (114688, 16384, 16), (math.inf
 def read_both(x: tl.tensor, grad: tl.tensor, mask: tl.tensor, EVICT: tl.constexpr) -> tl.tuple:
     values = tl.load(x, mask, MASKED, eviction_policy=EVICT)
     return values.to(tl.float32), tl.load(grad, mask, 0, eviction_policy=EVICT).to(tl.float32)
-
-
-@triton.jit
-def merge(peaks: tl.tensor, totals: tl.tensor, products: tl.tensor) -> tl.tuple:
-    """Sums of e and of e * grad, where each e is an exponential below its own maximum, as sums below the row's."""
-    if peaks.shape[0] == 1:  # as scalars, or Triton may lay out all that follows like the tensor that they came from
-        peak = tl.max(peaks)
-        decay = exp(peaks - peak)
-        return peak, tl.sum(totals * decay), tl.sum(products * decay)
-    else:
-        peak = tl.max(peaks, 1, keep_dims=True)
-        decay = exp(peaks - peak)
-        return peak, tl.sum(totals * decay, 1, keep_dims=True), tl.sum(products * decay, 1, keep_dims=True)
 
 
 @triton.jit
@@ -68,7 +56,8 @@ def long_rows_backward_kernel(
             power, decay = exp(groups - raised[:, :, None]), exp(peaks - raised)
             totals, products = totals * decay + tl.sum(power, 2), products * decay + tl.sum(power * grads, 2)
             peaks = raised
-    peak, total, product = merge(peaks, totals, products)
+    peak, total = merge(peaks, totals)
+    _, product = merge(peaks, products)  # the compiler shares the maximum and the exponentials
     if ALIGN > 1 and PASS != "write":
         higher = tl.maximum(peak, tl.max(rest))
         rest_power, drop = exp(rest - higher), exp(peak - higher)

@@ -37,7 +37,12 @@ def _plan(rows: int, count: int, run: int, device: torch.device) -> Launch:
     # Up to 64 neighbours in memory, and no more than leaves a program for each multiprocessor.
     neighbours = min(max(next_power_of_2(count * length // multiprocessors) // 2, 16 if is_many else 4), 64)
     width = min(cdiv(neighbours, length), next_power_of_2(count))
-    tile, per_thread = (TILE, 16) if is_many else (1024, 4) if count > width * multiprocessors else (4096, 8)
+    if is_many:
+        tile, per_thread = TILE, 16
+    elif cdiv(count, width) > multiprocessors:  # several programs share a multiprocessor
+        tile, per_thread = 1024, 4
+    else:
+        tile, per_thread = 4096, 8
     height, overlap = min(next_power_of_2(rows), tile // (width * length)), can_overlap(device)
     return Launch(
         sum_kernel, cdiv(count, width), rows=rows, count=count, run=run, OVERLAP=overlap, ROWS=height, COUNT=width,
