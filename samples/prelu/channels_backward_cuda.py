@@ -4,10 +4,13 @@ A short channel is then summed in one launch. And a program leaves one sum, wher
 leaves one for each column.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
 from tilebook.cuda.launch import Launch, cdiv, gpu, index_type, next_power_of_2, planned, scratch
+from tilebook.cuda.overlap import can_overlap, wait_for_previous_kernel
 from tilebook.cuda.sums import sum_into
 from tilebook.cuda.toolchain import tl, triton
 
@@ -21,16 +24,21 @@ PROGRAMS = 32  # for each multiprocessor
 @triton.jit
 def channel_kernel(
     grad_x: tl.tensor, sums: tl.tensor, grad_out: tl.tensor, x: tl.tensor, weight: tl.tensor, count: tl.tensor,
-    channels: tl.tensor, run: tl.tensor, blocks: tl.tensor, BLOCK: tl.constexpr, INDEX: tl.constexpr,
+    channels: tl.tensor, run: tl.tensor, blocks: tl.tensor,
+    BLOCK: tl.constexpr, GROUP: tl.constexpr, INDEX: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A channel's `count` values lie in stretches of `run`. A part is `blocks` long. `grad_x` may be None."""
+    """A channel's `count` groups lie in stretches of `run`. A part is `blocks` long. `grad_x` may be None.
+
+    A group is GROUP neighbours, which share one division and one load.
+    """
     part, channel = (tl.program_id(0) // channels).to(INDEX), (tl.program_id(0) % channels).to(INDEX)
+    wait_for_previous_kernel(OVERLAP)
     slope = tl.load(weight + channel).to(tl.float32)
-    total = tl.zeros((BLOCK,), tl.float32)
+    total = tl.zeros((BLOCK, GROUP), tl.float32)
     for block in range(blocks):
-        index = (part * blocks + block) * BLOCK + tl.arange(0, BLOCK)
-        at, mask = index + (index // run * (channels - 1) + channel) * run, index < count
-        total += gradients(grad_x, grad_out, x, slope, at, mask)
+        index = (part * blocks + block) * BLOCK + tl.arange(0, BLOCK)[:, None]
+        at = (index + (index // run * (channels - 1) + channel) * run) * GROUP + tl.arange(0, GROUP)[None, :]
+        total += gradients(grad_x, grad_out, x, slope, at, index < count)
     tl.store(sums + tl.program_id(0), tl.sum(total))
 
 
@@ -38,7 +46,7 @@ def channel_kernel(
 def plan_channels(size: int, channels: int, run: int, itemsize: int, device: torch.device) -> tuple[Launch, int] | None:
     """The launch and the parts of each channel, or None where strips are faster."""
     count, multiprocessors = size // channels, gpu(device).multiprocessors
-    if channels > 1 and run * itemsize < 16 and (count > SHORT or size > 2**18):
+    if channels > 1 and run * itemsize < 16 and (count > SHORT or size > 2**17):
         return None  # most of what a program loads would be other channels' values
     if size >= 2**22 and (run < 256 or run % 16 == 0):
         return None  # strips leave few sums here, and need no division for each value
@@ -48,9 +56,11 @@ def plan_channels(size: int, channels: int, run: int, itemsize: int, device: tor
         block, most_parts = 1024, max(PROGRAMS * multiprocessors // channels, 1)
     blocks = cdiv(cdiv(count, block), most_parts)
     parts = cdiv(count, blocks * block)
+    group, overlap = math.gcd(run, block, 16 // itemsize), can_overlap(device)
     return Launch(
-        channel_kernel, channels * parts, count=count, channels=channels, run=run, blocks=blocks, BLOCK=block,
-        INDEX=index_type(4 * size), num_warps=min(cdiv(block, 128), 16),
+        channel_kernel, channels * parts, count=count // group, channels=channels, run=run // group, blocks=blocks,
+        BLOCK=block // group, GROUP=group, INDEX=index_type(4 * size), OVERLAP=overlap, launch_pdl=overlap,
+        num_warps=min(cdiv(block, 256 if group > 2 else 128), 16),
     ), parts  # fmt: skip
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 import tilebook
 from tilebook.cuda.launch import Launch, cdiv, gpu, index_type, laid_out_like, planned, scratch
+from tilebook.cuda.overlap import can_overlap, wait_for_previous_kernel
 from tilebook.cuda.sums import sum_into
 from tilebook.cuda.toolchain import tl, triton
 
@@ -27,18 +28,21 @@ PROGRAMS = 8  # for each multiprocessor
 def prelu_backward_kernel(
     grad_x: tl.tensor, sums: tl.tensor, grad_out: tl.tensor, x: tl.tensor, weight: tl.tensor, size: tl.tensor,
     width: tl.tensor, channels: tl.tensor, run: tl.tensor, rows: tl.tensor,
-    BLOCK: tl.constexpr, GROUP: tl.constexpr, INDEX: tl.constexpr,
+    BLOCK: tl.constexpr, GROUP: tl.constexpr, INDEX: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A strip is `rows` high. It leaves one sum for each GROUP of columns. Either result may be None."""
     across = tl.cdiv(width, BLOCK)
     strip, left = (tl.program_id(0) // across).to(INDEX), (tl.program_id(0) % across).to(INDEX) * BLOCK
     column = left + tl.arange(0, BLOCK)
+    wait_for_previous_kernel(OVERLAP)
     slope = tl.load(weight + column // run % channels).to(tl.float32)
     total = tl.zeros((BLOCK,), tl.float32)
-    for row in range(rows):
-        at = (strip * rows + row) * width + column
-        mask = (column < width) & (at < size)
-        total += gradients(grad_x, grad_out, x, slope, at, mask)
+    top, whole = strip * rows, size // width
+    for row in range(top, tl.minimum(top + rows, whole)):
+        total += gradients(grad_x, grad_out, x, slope, row * width + column, column < width)
+    if top + rows > whole:  # a short last row goes apart, since a mask on an odd size rules out 16-byte loads
+        at = whole * width + column
+        total += gradients(grad_x, grad_out, x, slope, at, at < size)
     if sums is not None:
         group, totals = left // GROUP + tl.arange(0, BLOCK // GROUP), tl.sum(total.reshape(BLOCK // GROUP, GROUP), 1)
         tl.store(sums + strip * (width // GROUP) + group, totals, group < width // GROUP)
@@ -50,13 +54,15 @@ def plan(size: int, channels: int, run: int, itemsize: int, device: torch.device
     block = BLOCK_BYTES // itemsize
     run = run if channels > 1 else block
     # Several periods make a row of whole blocks, if that leaves enough rows. Or else of whole 16-byte loads.
-    widths = math.lcm(channels * run, block), math.lcm(channels * run, 16)
-    width = next((width for width in widths if 16 * width <= size), channels * run)
+    widths = (math.lcm(channels * run, block), 16), (math.lcm(channels * run, 16), 3)
+    width = next((width for width, least_rows in widths if least_rows * width <= size), channels * run)
     across, down, group = cdiv(width, block), cdiv(size, width), math.gcd(run, block)
     strips = cdiv(down, cdiv(down * across, PROGRAMS * gpu(device).multiprocessors))
+    overlap = can_overlap(device)
     return Launch(
         prelu_backward_kernel, strips * across, size=size, width=width, channels=channels, run=run,
-        rows=cdiv(down, strips), BLOCK=block, GROUP=group, INDEX=index_type(4 * size),
+        rows=cdiv(down, strips), BLOCK=block, GROUP=group, INDEX=index_type(4 * size), OVERLAP=overlap,
+        launch_pdl=overlap,
     ), strips, width // group, run // group  # fmt: skip
 
 

@@ -16,6 +16,8 @@ HOPPER = [
     "prelu:255x511x7x7:float8_e5m2",
     "prelu:64x256x56x56:bfloat16:backward",
     "prelu:8x64x28x28:bfloat16:backward",
+    "prelu:1001x5001:bfloat16:backward",
+    "prelu:101x333x13x13:bfloat16:backward",
     "linspace:1000003:bfloat16",
     "linspace:1001:int64",
     "rms_norm:8192x5120:bfloat16",
@@ -56,7 +58,9 @@ def test_fits_hopper_and_moves_16_bytes_at_a_time(hopper, label):
     for kernel in hopper[label]:
         assert kernel["shared"] <= 232_448
         if kernel["name"] != "sum_kernel":
-            assert any(word in text for text in kernel["instructions"] for word in (".v4.", ".v2.b64", "cp.async"))
+            # A wide store of partial sums would hide narrow loads, so stores count only in a kernel that loads nothing.
+            moves = [text for text in kernel["instructions"] if not text.startswith("st.")] or kernel["instructions"]
+            assert any(word in text for text in moves for word in (".v4.", ".v2.b64", "cp.async")), kernel["name"]
 
 
 @pytest.mark.parametrize("label", [label for label in HOPPER if label.startswith("softmax")])

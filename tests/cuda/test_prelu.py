@@ -59,12 +59,25 @@ def test_gradients_over_strips_of_several_rows(cuda, small_gpu, monkeypatch, sha
     cuda.check_gradients("prelu", cuda.randn(*shape), cuda.randn(channels))
 
 
+@pytest.mark.parametrize("pixels", [47, 48, 49, 63, 64, 65, 2047])
+def test_a_short_last_row_is_summed_once(cuda, small_gpu, monkeypatch, pixels):
+    small_gpu("prelu", "prelu_backward")
+    monkeypatch.setattr(cuda.module("prelu", "prelu_backward"), "by_channel", lambda *tensors: False)
+    x, weight = -torch.ones(pixels, 37, device=cuda.device), torch.arange(37.0, device=cuda.device)
+    grad_x, grad_weight = cuda.gradients("prelu", x, weight, upstream=torch.ones_like)
+    assert grad_weight.tolist() == [-pixels] * 37
+    assert torch.equal(grad_x, weight.expand_as(x))
+
+
 @pytest.mark.parametrize(
     ("shape", "channels", "is_split"),
     [
         ((301, 37), 37, False),
         ((9, 5, 13, 11), 5, False),
         ((3, 4, 1536), 4, False),
+        ((3, 5, 18, 18), 5, False),
+        ((7, 5, 3, 2), 5, False),
+        ((3, 13, 3004), 13, True),
         ((9001,), 1, True),
         ((3, 13, 3001), 13, True),
     ],
