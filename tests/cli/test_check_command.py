@@ -35,6 +35,12 @@ def test_a_copy_runs_under_any_name_and_leaves_nothing_behind(tmp_path):
     assert set(folder.iterdir()) == before
 
 
+def test_a_sample_finds_its_other_files_under_a_profiler(host):
+    done = host.python("-m", "cProfile", SOFTMAX, "masked", "--dtype", "fp32", "--run_mode", "emu")
+    assert "PASS softmax: 1 of 1 cases" in done.stdout, done.text
+    assert "(launch)" in done.stdout
+
+
 def test_a_shape_past_the_interpreter_is_compiled_and_says_where_its_values_came_from(capfd):
     assert sample.main(str(SOFTMAX), ["--shape", "1100x2048", "--json", "-"]) == 0
     out, err = capfd.readouterr()

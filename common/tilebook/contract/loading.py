@@ -5,6 +5,7 @@ import importlib.util
 import os
 import sys
 import threading
+import traceback
 import zlib
 from pathlib import Path
 from types import ModuleType
@@ -32,10 +33,16 @@ def import_file(path: Path) -> ModuleType:
 
 def adopt_script() -> None:
     """If the running script is a sample's file, make it part of that package. Python gives a script none."""
-    path, script = _script(), sys.modules["__main__"]
-    if path and not script.__package__ and (path.parent / "spec.py").is_file():
-        sys.modules[name := _module_name(path)] = script
-        script.__package__ = name.rpartition(".")[0]
+    # A profiler runs the script in globals of its own, which are on the stack but not in sys.modules.
+    running = (frame.f_globals for frame, _ in traceback.walk_stack(sys._getframe()))
+    for names in vars(sys.modules["__main__"]), *running:
+        if names.get("__name__") != "__main__" or names.get("__package__") or not names.get("__file__"):
+            continue
+        path = Path(names["__file__"]).resolve()
+        if (path.parent / "spec.py").is_file():
+            names["__package__"] = _module_name(path).rpartition(".")[0]
+            if _script() == path:
+                import_file(path)
 
 
 def _script() -> Path | None:
