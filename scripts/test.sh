@@ -7,8 +7,11 @@ if ! command -v g++ >/dev/null; then
     echo "test.sh: the tests of the sim mode need g++. Run \`apt-get install g++\` or \`dnf install gcc-c++\`." >&2
     exit 2
 fi
+# Compiling every module that pip installs takes most of the set-up, and the tests import few of them. So Python compiles
+# each when it is first imported, and keeps it for the many processes that the tests start.
+unset PYTHONDONTWRITEBYTECODE
 # shellcheck source=set_env.sh
-TILEBOOK_EXTRAS="test,models,cuda,${TILEBOOK_EXTRAS:-}" source ./set_env.sh
+PIP_COMPILE=false TILEBOOK_EXTRAS="test,models,cuda,${TILEBOOK_EXTRAS:-}" source ./set_env.sh
 
 # Every step runs, so that a lint fault hides no failing test.
 failed=()
