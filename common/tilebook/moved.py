@@ -3,6 +3,7 @@
 import importlib
 import importlib.abc
 import importlib.machinery
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -21,7 +22,25 @@ _MOVED = {
     "ascend.chip": ["tiling.chip"],
     "cuda.backend": ["runtime.cuda"],
     "cuda.bench": ["bench.cuda"],
+    **{f"emu.{name}": [f"hosting.{name}"] for name in ("cost_model", "graphs", "language", "later", "standin")},
+    **{
+        f"emu.standin.{name}": [f"hosting.standin.{name}"]
+        for name in ("arithmetic", "npu", "operators", "package", "streams", "tensor")
+    },
 }
+# Each name that has left a module which is still there, with the module that holds it.
+_MOVED_NAMES = {"tilebook.emu.host_kernels": "hosting.kernels", "tilebook.emu.host.host_kernels": "hosting.kernels"}
+
+
+def names_from(module: str) -> Callable[[str], Any]:
+    """The `__getattr__` of a module that has lost some names."""
+
+    def find(name: str) -> Any:
+        if new := _MOVED_NAMES.get(f"{module}.{name}"):
+            return getattr(importlib.import_module(f"tilebook.{new}"), name)
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+    return find
 
 
 class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -29,7 +48,7 @@ class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         package, _, inner = name.partition(".")
         if package != "tilebook" or inner not in _MOVED:
             return None
-        return importlib.machinery.ModuleSpec(name, self, is_package=not _MOVED[inner])
+        return importlib.machinery.ModuleSpec(name, self, is_package=any(old.startswith(f"{inner}.") for old in _MOVED))
 
     def exec_module(self, module: ModuleType) -> None:
         for new in _MOVED[module.__name__.partition(".")[2]]:

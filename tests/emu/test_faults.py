@@ -13,9 +13,10 @@ import pytest
 import torch
 
 from emu.support import ROWS, load, run
-from tilebook import emu
+from tilebook import emu, hosting
 from tilebook.ascend import sim
-from tilebook.emu import KernelFault, KernelWarning, host_kernels, policy
+from tilebook.emu import KernelFault, KernelWarning, policy
+from tilebook.hosting import host_kernels
 
 X = torch.arange(1.0, 81).reshape(10, 8) / 16
 TEMPLATE = """\
@@ -606,7 +607,7 @@ def test_mended_twin_is_right_in_pyptos_interpreter_too(name, tmp_path):
 
 
 def test_the_manual_lists_exactly_the_kinds_that_emu_reports():
-    source = "".join(path.read_text() for path in Path(emu.__file__).parent.rglob("*.py"))
+    source = "".join(path.read_text() for room in (emu, hosting) for path in Path(room.__file__).parent.rglob("*.py"))
     manual = (Path(__file__).parents[2] / "docs" / "emu.md").read_text()
     listed = set(re.findall(r"^\| `([\w-]+)` \| (?:fault|warning|either) ", manual, re.MULTILINE))
     assert listed == set(re.findall(r'\b(?:fault|warn)\(\s*"([\w-]+)"', source))

@@ -18,10 +18,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from emu.support import load, run
 from tilebook.ascend import sim
-from tilebook.emu import KernelFault, cost_model, host_kernels, run_kernel, syntax
+from tilebook.emu import KernelFault, run_kernel, syntax
 from tilebook.emu.faults import Site
 from tilebook.emu.writes import Write, WriteLog
 from tilebook.errors import SetupError, UnsupportedError
+from tilebook.hosting import cost_model, host_kernels
 
 pytestmark = pytest.mark.filterwarnings("error::tilebook.emu.KernelWarning")
 X = torch.arange(48.0).reshape(6, 8)
@@ -286,3 +287,14 @@ def test_the_coarse_write_log_agrees_with_one_time_for_each_element(data, shape)
         window = data.draw(boxes(shape))
         assert log.times_in(window) == sorted(set(exact[window].flatten().tolist()) - {0})
         assert log.is_complete() == exact.all()
+
+
+def test_what_moved_to_hosting_is_still_found_in_emu():
+    from tilebook.emu.standin.tensor import NpuTensor
+
+    from tilebook import emu, hosting
+    from tilebook.emu.host import host_kernels as from_host
+
+    assert emu.host_kernels is from_host is host_kernels
+    assert emu.standin.NpuTensor is NpuTensor is hosting.standin.NpuTensor
+    assert not hasattr(emu, "nothing")

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from emu.support import load, run
-from tilebook.emu import KernelFault, host_kernels
+from tilebook.emu import KernelFault
+from tilebook.hosting import host_kernels
 
 pytestmark = pytest.mark.filterwarnings("error")
 X = torch.arange(32.0).view(4, 8)

@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     # A real torch_npu stays out.
     with mock.patch.dict(os.environ, {} if args.no_npu else {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}):
         backend_for(args.run_mode)
-    from tilebook.emu import host_kernels
+    from tilebook.hosting import host_kernels
 
     ignore = [kind for kinds in args.ignore for kind in kinds.split(",")]
     try:
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _without_a_chip(run_mode: str, no_npu: bool) -> contextlib.AbstractContextManager[None]:
-    from tilebook.emu import standin
+    from tilebook.hosting import standin
 
     absence = "--no-npu was given." if no_npu else standin.why_unavailable()
     about = f"There is no stand-in NPU: {absence}" if absence else "torch_npu and its devices are stand-ins."

@@ -1,8 +1,6 @@
 """Runs a kernel or a nested frontend.function with the variables that PyPTO's parser would give it."""
 
-import builtins
 import dis
-import functools
 import linecache
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -11,23 +9,11 @@ from typing import Any
 import pypto
 
 from tilebook.ascend import private
-from tilebook.emu import releases, syntax
+from tilebook.emu import hooks, syntax
 from tilebook.emu.faults import Site, fault, user_frame
-from tilebook.emu.scalar import Scalar, combine
+from tilebook.emu.scalar import Scalar
 from tilebook.emu.state import Body, current, warn
 from tilebook.emu.tile import Tile
-
-
-def _on_scalars(name: str, *args: Any, **kwargs: Any) -> Any:
-    """In a kernel's own body, later releases take min and max of two symbolic scalars."""
-    builtin = getattr(builtins, name)
-    if len(args) != 2 or kwargs or not any(isinstance(arg, Scalar) and arg.strict for arg in args):
-        return builtin(*args, **kwargs)
-    releases.note(f"Python's {name} on symbolic scalars")
-    return combine(builtin, *args)
-
-
-_LATER_BUILTINS = {name: functools.partial(_on_scalars, name) for name in ("min", "max")}
 
 
 def call(
@@ -43,7 +29,7 @@ def call(
         return tuple(map(resolved, value)) if type(value) is tuple else value
 
     code = source.__code__
-    scope = {**(_LATER_BUILTINS if releases.open_blocks else {}), **source.__globals__, **captured}
+    scope = {**hooks.builtins, **source.__globals__, **captured}
     scope.update({name: resolved(scope[name]) for name in code.co_names if name in scope})
     cells = [
         types.CellType(resolved(captured.get(name, cell.cell_contents)))

@@ -13,8 +13,8 @@ import pypto
 from tilebook.errors import KernelError
 
 PYPTO_FOLDER = os.path.dirname(pypto.__file__) + os.sep
-EMU_FOLDER = os.path.dirname(__file__) + os.sep
-_NOT_THE_USER = (EMU_FOLDER, PYPTO_FOLDER, contextlib.__file__)
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_NOT_THE_USER = (*(os.path.join(_PACKAGE, room, "") for room in ("emu", "hosting")), PYPTO_FOLDER, contextlib.__file__)
 
 
 class Site(NamedTuple):

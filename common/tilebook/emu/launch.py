@@ -10,13 +10,14 @@ import pypto
 import torch
 
 from tilebook.ascend import private
-from tilebook.emu import alias, arguments, bodies, releases, standin, syntax
+from tilebook.emu import alias, arguments, bodies, hooks, releases, syntax
+from tilebook.emu.call import Call, this_call
 from tilebook.emu.faults import Site, fault, raised_at
 from tilebook.emu.ops.memory import require_clean
 from tilebook.emu.outputs import Written
 from tilebook.emu.redirect import emulating
 from tilebook.emu.scalar import Scalar
-from tilebook.emu.state import Run, current, warn
+from tilebook.emu.state import warn
 from tilebook.emu.tile import Tile
 
 _WRITE_FIX = "write the result with `out[:] = ...` or pypto.assemble."
@@ -37,9 +38,9 @@ def launch(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
     def body(tiles: list[Tile], axes: Mapping[str, Scalar]) -> None:
         _check_cache_key(code, options, captured, site)
         bodies.call(source, [*tiles, *options.values()], axes, captured)
-        wrote = any(map(_is_output, current.run.arguments))
+        wrote = any(map(_is_output, this_call().arguments))
         for tile in tiles:
-            if tile.name not in _mentioned(code) and wrote and not standin.is_filled(tile.data):
+            if tile.name not in _mentioned(code) and wrote and not hooks.is_filled(tile.data):
                 warn("unwritten", f"{code.co_name} never mentions its argument {tile.label}.", _WRITE_FIX, site)
 
     return execute(code.co_name, site, code.co_varnames, tensors, annotations, body)
@@ -54,7 +55,7 @@ def execute(
     body: Callable[[list[Tile], Mapping[str, Scalar]], None],
 ) -> list[Written]:
     """Run a kernel's `body` on tiles of `tensors` and the sizes of their named axes."""
-    run = Run()
+    run = Call()
     with emulating(run), torch.autocast("cpu", enabled=False):
         tiles, axes = arguments.as_tiles(parameters, tensors, annotations, site)
         run.arguments += tiles
@@ -97,7 +98,7 @@ def _finished(argument: Tile, has_other_outputs: bool) -> Written:
                 require_clean(Tile(data[box], None, junk.at(junk.mask[box])), argument.label, joined_at)
             home[box] = data[box]
     is_scratch = has_other_outputs and log and tile.last_read >= min(log.writes) and not joined_at
-    is_patch = len(writes) == 1 and not writes[0].depth and standin.is_filled(home)  # no loop, so no dropped tail
+    is_patch = len(writes) == 1 and not writes[0].depth and hooks.is_filled(home)  # no loop, so no dropped tail
     is_whole = is_scratch or is_patch or tile.scattered
     return Written(argument.name, home, None if is_whole else boxes, joined_at or writes[-1].site)
 
@@ -119,7 +120,7 @@ def _check_cache_key(code: CodeType, options: Mapping[str, Any], captured: Mappi
         warn("cache-key", problem, "pass it as an argument, or write `@pypto.frontend.jit()` in the factory.", site)
 
 
-def _check_views(run: Run) -> None:
+def _check_views(run: Call) -> None:
     for view, site in run.assigned_views.values():
         if not view.used and view.view_of is not None:
             label = view.view_of.label
@@ -130,7 +131,7 @@ def _check_views(run: Run) -> None:
             warn("view-write", problem, fix, site)
 
 
-def _unreached_outputs(run: Run, tiles: list[Tile], name: str, site: Site) -> list[Written]:
+def _unreached_outputs(run: Call, tiles: list[Tile], name: str, site: Site) -> list[Written]:
     """The outputs that this call's loops and conditions passed over altogether."""
     wrote_nothing = not any(map(_is_output, run.arguments))
     if wrote_nothing and not (run.had_empty_loop or run.had_condition):

@@ -15,7 +15,8 @@ import pypto
 
 from tilebook.ascend import private
 from tilebook.emu import ops
-from tilebook.emu.state import Run, current
+from tilebook.emu.call import Call
+from tilebook.emu.state import current
 
 
 def _jump(*args: Any, _target: Any, **kwargs: Any) -> Any:
@@ -45,7 +46,7 @@ class _Swap:
     def __init__(self, name: str, ours: Callable[..., Any]) -> None:
         owner, _, attribute = name.rpartition(".")
         function = getattr(_OWNERS.get(owner) or getattr(pypto, owner), attribute)
-        self.function = function = getattr(function, "installed", function)  # under a wrapper from `later`
+        self.function = function = getattr(function, "installed", function)  # under a wrapper from `hosting.later`
         self.code, self.defaults = function.__code__, function.__kwdefaults__
         copy = types.FunctionType(self.code, function.__globals__, None, function.__defaults__, function.__closure__)
         copy.__kwdefaults__ = self.defaults
@@ -78,7 +79,7 @@ _running = 0
 
 
 @contextlib.contextmanager
-def emulating(run: Run) -> Iterator[None]:
+def emulating(run: Call) -> Iterator[None]:
     global _running
     with _lock:
         if not _swaps:

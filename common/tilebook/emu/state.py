@@ -1,20 +1,15 @@
 """What one kernel call knows while it runs. Each thread has its own."""
 
-from __future__ import annotations
-
 import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tilebook.emu.faults import Site, here
 from tilebook.emu.policy import emit_warning
 from tilebook.emu.trace import Trace
-
-if TYPE_CHECKING:
-    from tilebook.emu.tile import Tile
 
 
 @dataclass(eq=False)
@@ -49,7 +44,7 @@ class Body:
 
 @dataclass
 class Run:
-    is_sketch: bool = False  # on zeros, only to make a block's variables: see `graphs`
+    is_sketch: bool = False  # on zeros, only to make a block's variables: see `hosting.graphs`
     trace: Trace = field(default_factory=Trace)
     loops: list[Loop] = field(default_factory=list)
     iteration: Iteration = field(default_factory=Iteration)
@@ -60,8 +55,6 @@ class Run:
     graph: int = 0  # goes up wherever a loop begins, turns or ends, as PyPTO starts a new graph there
     had_empty_loop: bool = False
     had_condition: bool = False
-    arguments: list[Tile] = field(default_factory=list)
-    assigned_views: dict[int, tuple[Tile, Site]] = field(default_factory=dict)  # the latest for each step
     body: Body = field(default_factory=Body)
     warned: set[tuple[str, Site]] = field(default_factory=set)
 

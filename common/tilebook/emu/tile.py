@@ -142,7 +142,7 @@ class Tile(pypto.Tensor):
         return len(key) == self.dim and all(isinstance(part, int | pypto.SymbolicScalar) for part in key)
 
     def __getattr__(self, name: str) -> Any:
-        if name in releases.NAMES and name in OPERATIONS:
+        if name in releases.NAMES:
             return functools.partial(getattr(pypto, name), self)
         raise AttributeError(f"'Tensor' object has no attribute {name!r}")
 

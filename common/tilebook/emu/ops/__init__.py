@@ -10,7 +10,6 @@ from tilebook.emu.ops import (  # noqa: F401
     creation,
     elementwise,
     indexing,
-    later,
     layout,
     matmul,
     memory,

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tilebook.emu import releases
+from tilebook.emu import hooks
 from tilebook.emu.faults import fault, user_frame
 from tilebook.emu.ops.base import misuse, stands_for
 from tilebook.emu.python_state import LoopWatch, divergence
@@ -27,7 +27,7 @@ def loop(*bounds: Any, submit_before_loop: bool = False, **for_the_compiler: Any
         problem = f"pypto.loop only counts up: with a step of {bounds[2]} its body does not run."
         raise fault("bounds", problem, "count up, and use `last - index` in the body.")
     if "parallel" in for_the_compiler:
-        releases.note("pypto.loop's `parallel`")
+        hooks.note_later("pypto.loop's `parallel`")
     values = range(1) if run.is_sketch else range(*map(value_of, bounds))
     watch = LoopWatch(user_frame())
     outer, settings = run.iteration, run.settings

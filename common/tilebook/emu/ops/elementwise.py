@@ -8,7 +8,7 @@ from typing import Any
 import pypto
 import torch
 
-from tilebook.emu import releases
+from tilebook.emu import hooks
 from tilebook.emu.ops.base import fitted, misuse, number_of, operation, rounded, spread
 from tilebook.emu.ops.refused import refusal
 from tilebook.emu.state import current, warn
@@ -130,7 +130,7 @@ def _in_dtype(result: Tile, dtype: torch.dtype) -> Tile:
 def _note_precision(precision_type: Any) -> None:
     """Either choice gives PyTorch's value here."""
     if precision_type is not None:
-        releases.note("precision_type")
+        hooks.note_later("precision_type")
 
 
 def unary(formula: Formula, x: Tile, precision_type: Any = None) -> Tile:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tilebook.emu import alias, fullness
+from tilebook.emu.call import this_call
 from tilebook.emu.faults import Site, fault, here
 from tilebook.emu.ops.base import fitted, mask_of, misuse, operation, read, rounded
 from tilebook.emu.ops.views import TAIL_FIX, check_offsets_from_data, overruns, view
@@ -183,7 +184,7 @@ def make_writable(target: Tile) -> None:
 
 
 def log_write(target: Tile, box: Box, whole: bool) -> None:
-    run = current.run
+    run = this_call()
     run.clock += 1
     if not target.history:
         target.history, target.is_written = WriteLog(target.static), True
@@ -222,7 +223,7 @@ def _check_overlap(target: Tile, value: Tile, box: Box, whole: bool) -> None:
 
 def _note_if_view(target: Tile) -> None:
     if target.view_of is not None:
-        current.run.assigned_views[target.step] = target, here()
+        this_call().assigned_views[target.step] = target, here()
 
 
 def _warn_of_inplace_reshape() -> None:

@@ -8,7 +8,7 @@ import torch
 if missing := os.environ.get("FAKE_NPU_MISSING_LIBRARY"):
     raise ImportError(f"{missing}: cannot open shared object file: No such file or directory")
 
-from tilebook.emu import standin
+from tilebook.hosting import standin
 
 from .habits import Box
 

@@ -8,7 +8,7 @@ import warnings
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tilebook.emu.standin import Npu, NpuTensor, operators
+from tilebook.hosting.standin import Npu, NpuTensor, operators
 
 aten = torch.ops.aten
 _LIKE = (aten.empty_like, aten.clone)

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tilebook.emu.standin import streams
-from tilebook.emu.standin.arithmetic import compute
-from tilebook.emu.standin.tensor import NpuTensor, aten
 from tilebook.errors import UnsupportedError
+from tilebook.hosting.standin import streams
+from tilebook.hosting.standin.arithmetic import compute
+from tilebook.hosting.standin.tensor import NpuTensor, aten
 
 MOST_DEVICES = 16  # of an Atlas A3
 ND = 2  # torch_npu's number for the plain memory format

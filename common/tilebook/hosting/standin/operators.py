@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from tilebook.emu import cube
-from tilebook.emu.standin.npu import ND, missing
-from tilebook.emu.standin.tensor import NpuTensor
+from tilebook.hosting.standin.npu import ND, missing
+from tilebook.hosting.standin.tensor import NpuTensor
 
 __all__ = [
     "Format",

@@ -18,12 +18,12 @@ import torch
 
 from tilebook.ascend import private
 from tilebook.emu import bodies, syntax
+from tilebook.emu.call import Call, this_call
 from tilebook.emu.faults import PYPTO_FOLDER, KernelFault, Site, fault, here
 from tilebook.emu.launch import execute
 from tilebook.emu.outputs import Written
 from tilebook.emu.redirect import emulating
 from tilebook.emu.scalar import Scalar
-from tilebook.emu.state import Run, current
 from tilebook.emu.tile import OPERATIONS, Tile, torch_dtype
 from tilebook.errors import UnsupportedError
 
@@ -52,7 +52,7 @@ class Graph:
     @contextlib.contextmanager
     def sketching(self) -> Iterator[range]:
         """Lets the block set its variables, for later lines to look at. What depends on values is left to the run."""
-        with emulating(Run(is_sketch=True)), self._as_tiles([_zeros(self._annotation(a)) for a in self.arguments]):
+        with emulating(Call(is_sketch=True)), self._as_tiles([_zeros(self._annotation(a)) for a in self.arguments]):
             try:
                 yield _RECORDER
             except (KernelFault, ZeroDivisionError) as error:
@@ -71,7 +71,7 @@ class Graph:
 
             def body(tiles: list[Tile], axes: Mapping[str, Scalar]) -> None:
                 until_the_end.enter_context(self._as_tiles(tiles))
-                current.run.arguments[:] = tiles[:] = self.arguments
+                this_call().arguments[:] = tiles[:] = self.arguments
                 variables = {key: _own_copy(value) for key, value in self.variables.items()}
                 parameters = [variables[name] for name in self._code.co_varnames[: self._code.co_argcount]]
                 bodies.call(types.FunctionType(self._code, variables), parameters, axes, {})

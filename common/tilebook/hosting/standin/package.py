@@ -12,11 +12,11 @@ from unittest import mock
 import torch
 from torch.utils import backend_registration
 
-from tilebook.emu.standin import operators, tensor
-from tilebook.emu.standin.npu import Npu, missing
 from tilebook.emu.syntax import instruction_of
 from tilebook.environment.imports import STAND_IN_VERSION
 from tilebook.errors import ArgumentError, SetupError
+from tilebook.hosting.standin import operators, tensor
+from tilebook.hosting.standin.npu import Npu, missing
 
 _libraries: list[torch.library.Library] = []
 

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from emu.support import load, run
-from tilebook.emu import KernelFault, KernelWarning, host_kernels
+from tilebook.emu import KernelFault, KernelWarning
 from tilebook.errors import UnsupportedError
+from tilebook.hosting import host_kernels
 
 X = torch.randn(5, 8, generator=torch.Generator().manual_seed(0)).clamp(-0.9, 0.9)
 ROW = X.amax(1).abs() + 20

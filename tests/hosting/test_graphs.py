@@ -4,8 +4,9 @@ import pypto
 import pytest
 import torch
 
-from tilebook.emu import KernelFault, host_kernels
+from tilebook.emu import KernelFault
 from tilebook.errors import UnsupportedError
+from tilebook.hosting import host_kernels
 
 pytestmark = pytest.mark.filterwarnings("error::tilebook.emu.KernelWarning")
 X = torch.arange(48.0).view(6, 8)

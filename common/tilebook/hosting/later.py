@@ -1,5 +1,6 @@
 """Gives the installed PyPTO the names and options of its later releases, for the length of a block."""
 
+import builtins
 import enum
 import functools
 from collections.abc import Callable, Iterator
@@ -7,11 +8,14 @@ from typing import Any
 
 import pypto
 
-from tilebook.emu import releases
+from tilebook.emu import hooks
 from tilebook.emu.faults import here
+from tilebook.emu.releases import NAMES
+from tilebook.emu.scalar import Scalar, combine
 from tilebook.emu.state import current
 from tilebook.emu.tile import OPERATIONS
 from tilebook.errors import UnsupportedError
+from tilebook.hosting import later_operations, releases  # noqa: F401 (importing them registers them)
 
 _ENUMS = {
     "PrecisionType": enum.Enum("PrecisionType", "INTRINSIC HIGH_PRECISION"),
@@ -28,21 +32,32 @@ def patches() -> Iterator[tuple[Any, str, Any]]:
     yield pypto.frontend, "jit", _without_later_options(pypto.frontend.jit)
     for name in _TAKE_OPTIONS:
         yield pypto, name, _without_later_options(getattr(pypto, name))
+    yield hooks, "builtins", {name: functools.partial(_on_scalars, name) for name in ("min", "max")}
+    yield hooks, "note_later", releases.note
+
+
+def _on_scalars(name: str, *args: Any, **kwargs: Any) -> Any:
+    """In a kernel's own body, later releases take min and max of two symbolic scalars."""
+    builtin = getattr(builtins, name)
+    if len(args) != 2 or kwargs or not any(isinstance(arg, Scalar) and arg.strict for arg in args):
+        return builtin(*args, **kwargs)
+    releases.note(f"Python's {name} on symbolic scalars")
+    return combine(builtin, *args)
 
 
 def _later_name(name: str) -> Any:
-    if name not in releases.NAMES:
+    if name not in NAMES:
         raise AttributeError(f"module 'pypto' has no attribute {name!r}")
     if name in OPERATIONS:
         return functools.partial(_later_operation, name)
-    releases.note(f"pypto.{name}", releases.NAMES[name])
+    releases.note(f"pypto.{name}", NAMES[name])
     return pypto.frontend.jit if name == "jit" else _ENUMS[name]
 
 
 def _later_operation(name: str, *args: Any, **kwargs: Any) -> Any:
     if current.run is None:
         raise UnsupportedError(
-            f"{here()}: pypto.{name} needs {releases.NAMES[name]}, so the installed compiler cannot record it. It runs "
+            f"{here()}: pypto.{name} needs {NAMES[name]}, so the installed compiler cannot record it. It runs "
             "in a kernel with `--run_mode emu`."
         )
     return OPERATIONS[name](*args, **kwargs)

@@ -10,8 +10,9 @@ import torch
 import torch_npu
 
 from tilebook import cli
-from tilebook.emu import KernelFault, host_kernels
+from tilebook.emu import KernelFault
 from tilebook.environment.imports import import_torch_npu
+from tilebook.hosting import host_kernels
 
 X = torch.arange(32.0).view(4, 8)
 

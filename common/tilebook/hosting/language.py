@@ -5,7 +5,8 @@ import threading
 from collections.abc import Iterator
 from unittest import mock
 
-from tilebook.emu import graphs, later, policy, releases
+from tilebook.emu import hooks, policy
+from tilebook.hosting import graphs, later, releases, standin
 
 _blocks_lock = threading.Lock()  # blocks in several threads may end in any order
 _patches = contextlib.ExitStack()
@@ -18,7 +19,8 @@ def whole_language(run_graph: graphs.Runner) -> Iterator[None]:
     used: dict[str, releases.Use] = {}
     with _blocks_lock:
         if not releases.open_blocks:
-            for owner, name, value in (*later.patches(), *graphs.patches(_graph_runners)):
+            filled = hooks, "is_filled", standin.is_filled
+            for owner, name, value in (*later.patches(), *graphs.patches(_graph_runners), filled):
                 _patches.enter_context(mock.patch.object(owner, name, value, create=True))
         releases.open_blocks.append(used)
         _graph_runners.append(run_graph)

@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 
-from tilebook.emu import releases
 from tilebook.emu.ops import base, elementwise, indexing, layout, memory, reductions, views
 from tilebook.emu.ops.base import fitted, spread
 from tilebook.emu.ops.elementwise import pointwise
+from tilebook.emu.releases import NAMES
 from tilebook.emu.tile import Tile, torch_dtype
+from tilebook.hosting import releases
 
 
 def _operation(name: str, function: Callable[..., Any], reads_all: bool = True) -> None:
     @functools.wraps(function)
     def noted(*args: Any, **kwargs: Any) -> Any:
-        releases.note(f"pypto.{name}", releases.NAMES[name])
+        releases.note(f"pypto.{name}", NAMES[name])
         return function(*args, **kwargs)
 
     base.operation(name, reads_all=reads_all)(noted)
