@@ -12,6 +12,7 @@ from tilebook.spec import (
     Case,
     Operator,
     Shape,
+    Sharding,
     last_place,
     output_like,
     require_choice,
@@ -127,6 +128,7 @@ SILU = Operator(
     benchmarks=BENCHMARKS,
     backward=Backward(of=["x"], empty=output_like),
     flops=lambda x: 4 * x.numel(),
+    sharding=Sharding.elements("x"),
 )
 GELU = Operator(
     name="gelu",
@@ -143,6 +145,7 @@ GELU = Operator(
     ],
     backward=Backward(of=["x"], empty=output_like),
     flops=lambda x, **_: 8 * x.numel(),
+    sharding=Sharding.elements("x"),
 )
 SWIGLU = Operator(
     name="swiglu",
@@ -160,6 +163,8 @@ SWIGLU = Operator(
     ],
     backward=Backward(of=["gate", "up"], empty=output_like),
     flops=lambda gate, up: 5 * gate.numel(),
+    autocast="widest",
+    sharding=Sharding.elements("gate", "up"),
 )
 GEGLU = Operator(
     name="geglu",
@@ -172,4 +177,6 @@ GEGLU = Operator(
     benchmarks=BENCHMARKS,
     backward=Backward(of=["gate", "up"], empty=output_like),
     flops=lambda gate, **_: 9 * gate.numel(),
+    autocast="widest",
+    sharding=Sharding.elements("gate", "up"),
 )

@@ -11,11 +11,12 @@ from tilebook.spec import (
     Case,
     Operator,
     Shape,
+    Sharding,
     exact,
     last_place,
     nearest_integer,
     require_like,
-    require_number,
+    require_not_negative,
     require_tensor,
 )
 
@@ -27,7 +28,7 @@ def infer(x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6) -> tup
         raise ArgumentError(f"x: expected shape [..., width] with a width of 1 or more, got {list(x.shape)}")
     require_like("residual", residual, x, x.shape)
     require_like("weight", weight, x, x.shape[-1:], or_fp32=True)
-    require_number("eps", eps)
+    require_not_negative("eps", eps)
     return x.new_empty(x.shape, dtype=torch.int8), x.new_empty(x.shape[:-1], dtype=float32), x.new_empty(x.shape)
 
 
@@ -85,4 +86,5 @@ OPERATOR = Operator(
     cases=CASES,
     benchmarks=[Case("prefill", (4096, 4096), dtypes=[float16], only="ascend", cann_us=160.5)],
     flops=lambda x, **_: 8 * x.numel(),
+    sharding=Sharding.rows("x", "residual"),
 )

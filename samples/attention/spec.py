@@ -13,6 +13,7 @@ from tilebook.spec import (
     Comparison,
     Operator,
     Shape,
+    Sharding,
     require_choice,
     require_like,
     require_number,
@@ -162,4 +163,6 @@ OPERATOR = Operator(
     cases=CASES,
     benchmarks=BENCHMARKS,
     flops=flops,
+    autocast="lower",
+    sharding=Sharding.batch("q", "k", "v"),
 )

@@ -13,8 +13,10 @@ from tilebook.spec import (
     Comparison,
     Operator,
     Shape,
+    Sharding,
     cancelling,
     require_choice,
+    require_indices,
     require_int,
     require_tensor,
 )
@@ -37,9 +39,13 @@ def infer(logits: Tensor, target: Tensor, ignore_index: int = -100, reduction: s
         raise ArgumentError(
             f"target: expected shape [{logits.shape[0]}], a class for each row, got {list(target.shape)}"
         )
-    require_int("ignore_index", ignore_index)
+    require_int("ignore_index", ignore_index, held_by=target.dtype)
     require_choice("reduction", reduction, ("mean", "sum", "none"))
     return logits.new_empty(target.shape if reduction == "none" else ())
+
+
+def check_targets(logits: Tensor, target: Tensor, ignore_index: int, **_: Any) -> None:
+    require_indices("target", target, logits.shape[1], used=target != ignore_index)
 
 
 def keeps(logits: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
@@ -116,4 +122,7 @@ OPERATOR = Operator(
     ],
     backward=Backward(of=["logits"], keeps=keeps, bound=cancelling(gradient_terms)),
     flops=lambda logits, **_: 4 * logits.numel(),
+    check_values=check_targets,
+    autocast="fp32",
+    sharding=Sharding.batch("logits", "target", counted=lambda target, ignore_index, **_: target != ignore_index),
 )

@@ -19,9 +19,11 @@ from tilebook.spec import (
     Case,
     Operator,
     Shape,
+    Sharding,
     like_pytorch,
     require_choice,
     require_like,
+    require_not_negative,
     require_number,
     require_tensor,
 )
@@ -76,10 +78,9 @@ def infer(
         raise ArgumentError("layernorm_bias: expected None when layernorm_weight is None, got a tensor")
     require_choice("act_mode", act_mode, tuple(ACTIVATIONS))
     require_choice("residual_is", residual_is, ("none", "input", "normed_input"))
-    for name, number in ("eps", eps), ("alpha", alpha), ("beta", beta):
-        require_number(name, number)
-    if not eps >= 0:
-        raise ArgumentError(f"eps: expected a number that is not negative, got {eps}")
+    require_not_negative("eps", eps)
+    require_number("alpha", alpha)
+    require_number("beta", beta)
     return input.new_empty(input.shape)
 
 
@@ -191,6 +192,20 @@ TENSORS = (
     "gate_up_proj_bias", "layernorm_weight", "layernorm_bias",
 )  # fmt: skip
 
+# Tensor parallelism cuts the inner axis, which leaves each process with a part of the sum.
+INNER_AXIS = {
+    "up_fc_weight": 0,
+    "up_fc_bias": 0,
+    "gate_up_proj_weight": 0,
+    "gate_up_proj_bias": 0,
+    "down_proj_weight": 1,
+}
+
+
+def without_bias_and_residual(down_proj_bias: Tensor | None, **_: Any) -> dict[str, Any]:
+    return {"beta": 0.0, "down_proj_bias": None if down_proj_bias is None else down_proj_bias * 0}
+
+
 OPERATOR = Operator(
     infer=infer,
     reference=reference,
@@ -200,4 +215,6 @@ OPERATOR = Operator(
     benchmarks=BENCHMARKS,
     flops=flops,
     backward=Backward(of=TENSORS, keeps=keeps),
+    autocast="lower_if_mixed",
+    sharding=Sharding.rows("input", summed=INNER_AXIS, once=without_bias_and_residual),
 )

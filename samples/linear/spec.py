@@ -18,6 +18,7 @@ from tilebook.spec import (
     Comparison,
     Operator,
     Shape,
+    Sharding,
     cancelling,
     require_dtype,
     require_like,
@@ -175,6 +176,8 @@ LINEAR = Operator(
         Case("prefill", (1024, 4096, 4096), dtypes=[bfloat16], only="ascend"),
     ],
     flops=flops,
+    autocast="lower",
+    sharding=Sharding.rows("x"),
 )
 QUANT_LINEAR = Operator(
     name="quant_linear",
@@ -189,4 +192,5 @@ QUANT_LINEAR = Operator(
         Case("prefill", (1024, 4096, 4096), dtypes=[bfloat16], only="ascend", cann_us=95.1),
     ],
     flops=flops,
+    sharding=Sharding.rows("x", "x_scale"),
 )

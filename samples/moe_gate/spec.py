@@ -10,6 +10,7 @@ from tilebook.spec import (
     Case,
     Operator,
     Shape,
+    Sharding,
     any_order_among_ties,
     last_place,
     require_choice,
@@ -89,4 +90,5 @@ OPERATOR = Operator(
     benchmarks=[Case("prefill", (4096, 256), dtypes=[bfloat16], only="ascend")],
     backward=backward,
     flops=lambda logits, **_: 5 * logits.numel(),
+    sharding=Sharding.rows("logits"),
 )

@@ -13,7 +13,9 @@ from tilebook.spec import (
     Comparison,
     Operator,
     Shape,
+    Sharding,
     exact,
+    require_indices,
     require_like,
     require_number,
     require_tensor,
@@ -50,6 +52,12 @@ def infer_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: T
     require_like("k", k, k, (k.shape[0], *k_cache.shape[2:]))
     require_like("v", v, k, k.shape)
     require_table("slots", slots, k, 1)
+    if k.shape[0] and not k_cache.shape[0]:
+        raise ArgumentError(f"k_cache: expected a page or more, to take {k.shape[0]} tokens, got {list(k_cache.shape)}")
+
+
+def check_slots(k_cache: Tensor, slots: Tensor, **_: Any) -> None:
+    require_indices("slots", slots, math.prod(k_cache.shape[:2]), used=slots >= 0)
 
 
 # EDIT: the arguments, their checks and the output's shape.
@@ -68,6 +76,12 @@ def infer_attention(
     if not abs(scale or 0) <= torch.finfo(float32).max:
         raise ArgumentError(f"scale: expected a number that is finite in fp32, got {scale}")
     return q.new_empty(q.shape)
+
+
+def check_pages(k_cache: Tensor, page_table: Tensor, lengths: Tensor, **_: Any) -> None:
+    starts = torch.arange(page_table.shape[1], device=lengths.device) * k_cache.shape[1]
+    require_indices("lengths", lengths, len(starts) * k_cache.shape[1] + 1, used=lengths > 0)
+    require_indices("page_table", page_table, len(k_cache), used=starts < lengths[:, None])
 
 
 def written(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> tuple[Tensor, ...]:
@@ -200,6 +214,8 @@ PAGED_ATTENTION = Operator(
     least_bytes=lambda q, k_cache, lengths, **_: (
         2 * (q.nbytes + keys_in_use(lengths) * math.prod(k_cache.shape[2:]) * q.itemsize)
     ),
+    check_values=check_pages,
+    sharding=Sharding.batch("q", "page_table", "lengths"),
 )
 WRITE_KV_CACHE = Operator(
     name="write_kv_cache",
@@ -212,4 +228,5 @@ WRITE_KV_CACHE = Operator(
     benchmarks=WRITE_CASES[-1:],
     flops=lambda **_: 0,
     least_bytes=lambda k, slots, **_: 4 * k.nbytes + slots.nbytes,
+    check_values=check_slots,
 )

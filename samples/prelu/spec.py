@@ -15,6 +15,7 @@ from tilebook.spec import (
     Case,
     Operator,
     Shape,
+    Sharding,
     exact,
     output_like,
     require_like,
@@ -106,4 +107,6 @@ OPERATOR = Operator(
     benchmarks=BENCHMARKS,
     backward=Backward(of=["x", "weight"], empty=output_like),
     flops=lambda x, weight: 2 * x.numel(),
+    autocast="fp32_weights",
+    sharding=Sharding(lambda axis, x, weight, **_: ["x"] if weight.numel() == 1 or axis != min(1, x.dim() - 1) else []),
 )

@@ -12,9 +12,10 @@ from tilebook.spec import (
     Case,
     Operator,
     Shape,
+    Sharding,
     last_place,
     require_like,
-    require_number,
+    require_not_negative,
     require_tensor,
 )
 
@@ -25,7 +26,7 @@ def infer(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
     if x.dim() == 0:
         raise ArgumentError("x: expected shape [..., width], got a 0-d tensor")
     require_like("weight", weight, x, x.shape[-1:], or_fp32=True)
-    require_number("eps", eps)
+    require_not_negative("eps", eps)
     return x.new_empty(x.shape)
 
 
@@ -83,4 +84,6 @@ OPERATOR = Operator(
     benchmarks=BENCHMARKS,
     backward=Backward(of=["x", "weight"]),
     flops=lambda x, **_: 4 * x.numel(),
+    autocast="fp32_weights",
+    sharding=Sharding.rows("x"),
 )

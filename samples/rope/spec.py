@@ -12,6 +12,7 @@ from tilebook.spec import (
     Comparison,
     Operator,
     Shape,
+    Sharding,
     cancelling,
     require_choice,
     require_like,
@@ -122,6 +123,13 @@ CASES = [
     Case("llama", (1, 1000, 32, 128), kv_heads=8, dtypes=[bfloat16], check_gradients=False),
 ]
 
+
+def cut_by_sequence(axis: int, cos: Tensor, q: Tensor, **_: object) -> list[str]:
+    """The tables are cut too, unless all the sequences share them."""
+    tables = ["cos", "sin"] if cos.dim() == 3 and len(cos) == len(q) else []
+    return ["q", "k", *tables] if axis == 0 else []
+
+
 OPERATOR = Operator(
     infer=infer,
     reference=reference,
@@ -138,5 +146,6 @@ OPERATOR = Operator(
         bound=bounds("grad_q", "grad_k"),
         least_bytes=lambda q, k, cos, **_: 2 * (q.nbytes + k.nbytes + cos.nbytes),
     ),
+    sharding=Sharding(cut_by_sequence),
     flops=lambda q, k, **_: 3 * (q.numel() + k.numel()),
 )

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, bfloat16, float16, float32
 
-from tilebook.spec import Backward, Case, Operator, Shape, last_place, require_dim, require_tensor
+from tilebook.spec import Backward, Case, Operator, Shape, Sharding, last_place, require_dim, require_tensor
 
 
 # EDIT: the arguments, their checks and the output's shape.
@@ -88,4 +88,5 @@ OPERATOR = Operator(
     benchmarks=BENCHMARKS,
     backward=Backward(of=["x"]),
     flops=lambda x, **_: 5 * x.numel(),
+    sharding=Sharding(lambda axis, x, dim, **_: ["x"] if axis != dim % x.dim() else []),
 )

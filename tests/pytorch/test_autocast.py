@@ -1,11 +1,14 @@
 """Under autocast the operators take the dtypes that PyTorch's own take."""
 
+import shutil
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import bfloat16, float32
 
 from tilebook import nn, ops
+from tilebook.contract import catalog
 from tilebook.errors import DtypeError
 
 MIXTURES = {
@@ -38,6 +41,23 @@ def test_a_bf16_input_with_an_fp32_weight(device):
     x = torch.tensor([1, 2, 3, 4], dtype=bfloat16, device=device)
     with torch.autocast(device.type, bfloat16):
         assert nn.RMSNorm(4, device=device)(x).tolist() == [0.365234375, 0.73046875, 1.09375, 1.4609375]
+
+
+def test_a_loss_comes_back_in_fp32(cpu):
+    logits, target = torch.randn(4, 9).bfloat16().requires_grad_(), torch.tensor([0, 8, -100, 3])
+    with torch.autocast("cpu", bfloat16):
+        losses = ops.cross_entropy(logits, target), F.cross_entropy(logits, target)
+    torch.testing.assert_close(*losses)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, logits) for loss in losses))
+
+
+def test_a_copy_keeps_its_rules(cpu, tmp_path):
+    shutil.copytree(catalog.shipped_folder() / "activation", tmp_path / "copied_rules")
+    swiglu = ops.load(tmp_path / "copied_rules").swiglu
+    assert swiglu is not ops.swiglu
+    with torch.autocast("cpu", bfloat16):
+        assert swiglu(torch.ones(2).bfloat16(), torch.ones(2)).dtype == float32
+    assert swiglu.operator.sharding.cut(0) == ("gate", "up")
 
 
 def test_outside_autocast_nothing_is_promoted(device):

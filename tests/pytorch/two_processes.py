@@ -55,6 +55,7 @@ def by_rows():
     compare(ops.ffn, [(r(5, 8), 0), (r(12, 8), None), (None, None), (r(8, 12), None), (r(8), None)], 0)
     compare(ops.attention, [(r(3, 4, 2, 16), 0), (r(3, 6, 1, 16), 0), (r(3, 6, 1, 16), 0)], 0, causal=True)
     compare(ops.rope, [(r(3, 4, 2, 16), 0), (r(3, 4, 1, 16), 0), (r(4, 8), None), (r(4, 8), None)], 0)
+    compare(ops.rope, [(r(3, 4, 2, 16), 0), (r(3, 4, 1, 16), 0), (r(1, 4, 8), None), (r(1, 4, 8), None)], 0)
     compare(ops.moe_gate, [(r(5, 8), 0)], 0, k=2)
     for reduction in "mean", "sum", "none":
         placed = [(r(5, 8), 0), (torch.tensor([1, -100, 7, 0, 3]), 0)]

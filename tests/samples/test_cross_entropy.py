@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 pytest.importorskip("pypto")
 
 from tilebook import ops
-from tilebook.emu import KernelFault
 from tilebook.errors import ArgumentError, DtypeError
 
 
@@ -45,8 +44,8 @@ def test_it_agrees_with_pytorch(rows, classes, reduction):
 
 
 @pytest.mark.parametrize(("classes", "target"), [(5, 5), (5, -1), (5, 2**32 + 1), (30_000, 30_000), (30_000, -1)])
-def test_a_class_that_does_not_exist_is_named_by_line(classes, target):
-    with pytest.raises(KernelFault, match=r"cross_entropy.py:\d+: the index -?\d+ is outside"):
+def test_a_class_that_does_not_exist_is_named(classes, target):
+    with pytest.raises(IndexError, match=rf"target\[1\]: .* {classes}, got {target}$"):
         ops.cross_entropy(torch.zeros(2, classes), torch.tensor([0, target]))
 
 

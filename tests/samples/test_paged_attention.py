@@ -11,8 +11,7 @@ from pytorch.support import import_example
 from samples.test_launches import compile_key, meta
 from tilebook import ops
 from tilebook.contract import catalog
-from tilebook.emu import KernelFault
-from tilebook.errors import ArgumentError, DtypeError, UnsupportedError
+from tilebook.errors import ArgumentError, DtypeError, KernelError
 from tilebook.runtime.sim import kernel_calls
 
 pytestmark = pytest.mark.filterwarnings("error::tilebook.emu.KernelWarning")
@@ -63,20 +62,19 @@ def test_what_was_written_is_attended_as_by_plain_attention(lengths, page_size, 
 
 
 @pytest.mark.parametrize(
-    ("operator", "given"),
+    ("operator", "given", "words"),
     [
-        (ops.paged_attention, decoding(page_table=ints([[2, 3, 0], [0, 0, 0]]))),
-        (ops.paged_attention, decoding(page_table=ints([[-1, 0, 0], [0, 0, 0]]))),
-        (ops.paged_attention, decoding(page_table=ints([[2], [0]]))),
-        (ops.paged_attention, decoding(page_table=ints([[], []]))),
-        (ops.write_kv_cache, writing(slots=ints([0, 4, 1]))),
+        (ops.paged_attention, decoding(page_table=ints([[2, 3, 0], [0, 0, 0]])), r"page_table\[0, 1\].* got 3"),
+        (ops.paged_attention, decoding(page_table=ints([[-1, 0, 0], [0, 0, 0]])), r"page_table\[0, 0\].* got -1"),
+        (ops.paged_attention, decoding(page_table=ints([[2], [0]])), r"lengths\[0\].* got 3"),
+        (ops.paged_attention, decoding(page_table=ints([[], []])), r"lengths\[0\].* got 3"),
+        (ops.write_kv_cache, writing(slots=ints([0, 4, 1])), r"slots\[1\].* got 4"),
     ],
     ids=["page too high", "negative page", "length past the table", "empty table", "slot too high"],
 )
-def test_an_index_out_of_range_is_named_by_line(operator, given):
-    with pytest.raises(KernelFault, match=r"paged_attention\w*\.py:\d+") as caught:
+def test_an_index_out_of_range_is_named(operator, given, words):
+    with pytest.raises(KernelError, match=words):
         operator(**given)
-    assert caught.value.kind == "bounds"
 
 
 @pytest.mark.parametrize(
@@ -100,7 +98,7 @@ def test_bad_arguments_are_named(operator, given, error, words):
 
 def test_one_tensor_cannot_be_both_caches():
     cache = torch.zeros(2, 2, 1, 1)
-    with pytest.raises(UnsupportedError, match="the same memory"):
+    with pytest.raises(ArgumentError, match="share memory"):
         ops.write_kv_cache(**writing(k_cache=cache, v_cache=cache))
     assert not cache.any()
 

@@ -7,7 +7,11 @@ from typing import Any
 import torch
 
 from tilebook.contract.dtypes import FLOATS, dtype_name
-from tilebook.errors import ArgumentError, ArgumentTypeError, DimensionError, DtypeError
+from tilebook.errors import ArgumentError, ArgumentTypeError, DimensionError, DtypeError, KernelError
+
+
+class OutOfRangeError(ArgumentError, KernelError, IndexError):
+    """A tensor holds an index that the kernel would follow out of bounds."""
 
 
 def require_dtype(name: str, dtype: Any, allowed: Sequence[torch.dtype]) -> None:
@@ -48,14 +52,30 @@ def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
         raise ArgumentError(f"{name}: expected one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
-def require_int(name: str, value: Any) -> None:
+def require_int(name: str, value: Any, held_by: torch.dtype | None = None) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral | torch.SymInt):
         raise ArgumentTypeError(f"{name}: expected an int, got {type(value).__name__} {value!r}")
+    if held_by and not torch.iinfo(held_by).min <= value <= torch.iinfo(held_by).max:
+        raise ArgumentError(f"{name}: expected an int that {held_by} holds, got {value}")
 
 
 def require_number(name: str, value: Any) -> None:
     if not isinstance(value, numbers.Real | torch.SymInt | torch.SymFloat):
         raise ArgumentTypeError(f"{name}: expected a real number, got {type(value).__name__} {value!r}")
+
+
+def require_not_negative(name: str, value: Any) -> None:
+    require_number(name, value)
+    if not value >= 0:  # true of NaN too
+        raise ArgumentError(f"{name}: expected a number that is not negative, got {value}")
+
+
+def require_indices(name: str, indices: torch.Tensor, size: int, used: torch.Tensor | bool = True) -> None:
+    """For `check_values`: wherever `used` is true, the index is from 0 to `size` - 1."""
+    if len(outside := (((indices < 0) | (indices.long() >= size)) & used).nonzero()):
+        place = outside[0].tolist()
+        found = int(indices[tuple(place)])
+        raise OutOfRangeError(f"{name}{place or ''}: expected at least 0 and less than {size}, got {found}")
 
 
 def require_dim(name: str, dim: Any, tensor: torch.Tensor) -> None:

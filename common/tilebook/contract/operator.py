@@ -8,18 +8,20 @@ import math
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 
 from tilebook.contract.bounds import Bound
 from tilebook.contract.dtypes import FLOATS
+from tilebook.contract.sharding import Sharding
 from tilebook.errors import ArgumentTypeError, SetupError
 
 Shape = tuple[int, ...]
 Arguments = tuple[Any, ...]  # every argument of an operator, in order, with the defaults filled in
 Launch = Callable[..., None]  # a sample's launch(*outputs, *arguments)
 Example = Callable[..., dict[str, Any]]  # example(shape, dtype), which may have keyword parameters too
+Autocast = Literal["lower", "lower_if_mixed", "widest", "fp32_weights", "fp32"]
 
 
 class Case:
@@ -115,6 +117,12 @@ class Operator:
     # A Backward for kernels, or a function: backward(*grad_outputs, *outputs, *arguments) gives a tuple with a
     # gradient, or None, for each argument. Without either, gradients come from differentiating `reference` in fp32.
     backward: Backward | Callable[..., Any] | None = None
+    # How its floating-point tensors are cast under torch.autocast. By default they are not.
+    autocast: Autocast | None = None
+    # Which shards of DTensors it can work on alone. By default they are gathered first.
+    sharding: Sharding | None = None
+    # Checks what `infer` may not read, such as indices. Only for CPU tensors: on a device it would have to wait.
+    check_values: Callable[..., None] | None = None
     # A sample with one operator leaves the name out and takes its folder's, so a copy is a new operator at once.
     name: str = ""
     folder: Path = dataclasses.field(default=Path(), init=False)
@@ -129,6 +137,8 @@ class Operator:
             self.eager = self.reference
         if unknown := set(self.changes) - set(self.parameters):
             raise SetupError(f"`changes` names {min(unknown)!r}, which is none of {', '.join(self.parameters)}.")
+        if self.autocast not in (None, *(rules := typing.get_args(Autocast))):
+            raise SetupError(f"`autocast` is {self.autocast!r}, which is none of {', '.join(rules)}.")
         self.changed_places = tuple(map(self.parameters.index, self.changes))
 
     @functools.cached_property

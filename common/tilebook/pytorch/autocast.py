@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilebook.contract.operator import Autocast
 from tilebook.environment.torch_private import in_autocast
 
 Rule = Callable[[Sequence[Any]], Sequence[Any]]
@@ -34,14 +35,16 @@ def _weight_in_fp32(values: Sequence[Any]) -> Sequence[Any]:
     return (values[0], *_cast(values[1:], torch.float32)) if is_mixed else values
 
 
-RULES: dict[str, Rule] = {
-    "linear": lowered,
-    "attention": lowered,
-    "ffn": _lowered_if_mixed,
-    "swiglu": _widest,
-    "geglu": _widest,
-    "prelu": _weight_in_fp32,
-    "rms_norm": _weight_in_fp32,
+def _in_fp32(values: Sequence[Any]) -> Sequence[Any]:
+    return _cast(values, torch.float32) if _is_on(values[0]) else values
+
+
+RULES: dict[Autocast | None, Rule] = {
+    "lower": lowered,
+    "lower_if_mixed": _lowered_if_mixed,
+    "widest": _widest,
+    "fp32_weights": _weight_in_fp32,
+    "fp32": _in_fp32,
 }
 
 

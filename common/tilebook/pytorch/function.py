@@ -22,8 +22,7 @@ def make_function(operator: Operator, name: str, kernel_map: Mapping[str, Launch
     """Register torch.ops.tilebook.<name> and return a function for it, with the signature of the spec's `infer`."""
     plain_op, autograd = library.register(operator, name, kernel_map)
     bind = binder(operator, keyword_only=True)
-    family = name.partition("__")[0]  # a Plan's variant behaves as its operator does
-    cast = autocast.RULES.get(family)
+    cast = autocast.RULES.get(operator.autocast)
     is_factory = library.is_factory(operator)
     device_at = operator.parameters.index("device") if is_factory and "device" in operator.parameters else None
 
@@ -46,7 +45,7 @@ def make_function(operator: Operator, name: str, kernel_map: Mapping[str, Launch
         if any(type(value).__name__ == "DTensor" for value in arguments):
             from tilebook.pytorch import distributed  # which takes most of a second to import
 
-            return distributed.call(function, family, operator, arguments)
+            return distributed.call(function, operator, arguments)
         if device_at is not None:
             arguments = _with_device(arguments, device_at)
         if operator.changes and torch.is_grad_enabled():

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from tilebook.contract import catalog
+from tilebook.contract.aliasing import unaliased
 from tilebook.contract.operator import Arguments, Launch, Operator, as_tuple
 from tilebook.environment.torch_private import profiling
 from tilebook.errors import UnsupportedError
-from tilebook.runtime import backend_for, record
+from tilebook.runtime import backend_for, is_cuda, limits, record
 from tilebook.runtime.backend import Backend
 from tilebook.runtime.layout import Layout
 
@@ -60,7 +61,9 @@ def _current_device_query(name: Any) -> Callable[[], int] | None:
     return None
 
 
-def allocate(operator: Operator, arguments: Arguments) -> Sequence[Tensor]:
+def allocate(
+    operator: Operator, arguments: Arguments, mode: str | None = None, kernel_map: Mapping[str, Launch] | None = None
+) -> Sequence[Tensor]:
     """Check the arguments and return empty outputs. The spec is asked once for each signature."""
     try:
         key, floats = signature(operator, arguments)
@@ -70,6 +73,14 @@ def allocate(operator: Operator, arguments: Arguments) -> Sequence[Tensor]:
     if key is not None and accepted and (layouts := accepted.get(floats)) is not None:
         return [layouts[0].allocate()] if len(layouts) == 1 else [layout.allocate() for layout in layouts]
     outputs = as_tuple(operator.infer(**operator.named(arguments)))
+    if limits.has_costly_copy(arguments):
+        device = operator.place(outputs, arguments).device.type
+        if (
+            device in MODE_OF_DEVICE
+            and not is_cuda(mode or MODE_OF_DEVICE[device])
+            and device not in (kernel_map or ())
+        ):
+            limits.rehearse(operator, outputs, arguments)
     if key is not None:
         if len(_layouts) >= _CACHED_SIGNATURES:
             _layouts.clear()
@@ -101,7 +112,10 @@ def launch(
         raise UnsupportedError(f"{operator.name} has no kernel for {first.device}. Use an NPU, CUDA or CPU tensor.")
     kernel = kernel or catalog.launcher(operator, backend.cuda)
     has_work = first.numel() or any(output.numel() for output in outputs)
+    if operator.check_values and first.is_cpu:
+        operator.check_values(**operator.named(arguments))
     if operator.changes:
+        arguments = arguments if first.is_meta else unaliased(operator.named(arguments), operator.changes)
         changed = [arguments[place] for place in operator.changed_places]
         has_work = has_work or any(tensor.numel() for tensor in changed)
         torch.autograd.graph.increment_version(changed)  # so that autograd notices a write to a tensor that it saved
@@ -120,7 +134,7 @@ def call(
 
     `kernel_map` replaces the sample's kernel on the device types that it names.
     """
-    outputs = allocate(operator, arguments)
+    outputs = allocate(operator, arguments, mode, kernel_map)
     kernel = kernel_map.get(operator.place(outputs, arguments).device.type) if kernel_map else None
     launch(operator, outputs, arguments, mode, kernel)
     return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
