@@ -129,7 +129,7 @@ class StaticDecoder:
         self.next_step: Callable[[], None] = self.step
         self.prefill()
         self.wanted = self.run()
-        if prompt.is_cuda:
+        if prompt.device.type == "cuda":
             self.next_step = self.captured_step()
 
     def forward(self, tokens: Tensor, positions: Tensor) -> None:

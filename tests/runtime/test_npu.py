@@ -53,7 +53,7 @@ for name, cores in ("Ascend910B4-1", ""), ("Ascend910B2C", "0 0"), ("Ascend910_9
 
 
 def test_the_library_on_a_box(box):
-    done = box.python("-c", LIBRARY)
+    done = box.python("-c", LIBRARY, TILE_FWK_DEVICE_ID=1)
     assert done.returncode == 0, done.text
     linspace, without_a_peer, *cores = done.stdout.splitlines()
     assert linspace == "npu:1 [1.0, 2.0, 3.0]"
@@ -61,6 +61,90 @@ def test_the_library_on_a_box(box):
     assert without_a_peer == "True {}"
     assert cores == ["20 40", "24 48", "20 40"]
     assert not (box.folder / "output").exists() and not box.left_behind()
+
+
+SECOND_CHIP = """
+import torch, torch_npu
+from tilebook import ops
+from tilebook.errors import UnsupportedError
+
+for index in 1, 0, 1:
+    try:
+        print(ops.softmax(torch.ones(1, 2, device=f"npu:{index}")).tolist())
+    except UnsupportedError as error:
+        print(error)
+"""
+
+
+def test_a_second_chip_is_refused_and_the_first_goes_on(box):
+    first, second, again = box.python("-c", SECOND_CHIP).stdout.splitlines()
+    assert first == again == "[[0.5, 0.5]]"
+    assert re.match("This process has launched on npu:1, so it cannot launch on npu:0.*a process for each chip", second)
+    assert [event["device"] for event in box.events() if event["event"] == "launch"] == [1, 1]
+
+
+CAPTURE = """
+import os, pypto, torch, torch_npu
+from tilebook import ops
+from tilebook.errors import UnsupportedError
+
+def first(tensor):
+    return tensor[0]
+
+@pypto.frontend.jit
+def double(x: pypto.Tensor(), lengths: pypto.Tensor(), out: pypto.Tensor()):
+    pypto.set_vec_tile_shapes(1, 8)
+    for i in pypto.loop(first(lengths)):
+        out[i : i + 1, :] = x[i : i + 1, :] * 2.0
+
+@pypto.frontend.jit
+def triple(x: pypto.Tensor(), lengths: pypto.Tensor(), out: pypto.Tensor()):
+    pypto.set_vec_tile_shapes(1, 8)
+    out[:] = x * 3.0
+
+def attempt(kernel, capturing):
+    torch.npu.is_current_stream_capturing = lambda: capturing
+    try:
+        print(ops.Plan(ops.silu, x, kernel_map={"npu": lambda out, x: kernel(x, lengths, out)})(x).sum().item())
+    except UnsupportedError as error:
+        print(error)
+
+x, lengths = torch.ones(2, 8).npu(), torch.tensor([2], dtype=torch.int32).npu()
+for call in (double, True), (double, False), (double, True), (triple, True):
+    attempt(*call)
+os.environ["TILEBOOK_LENGTHS_SET_BEFORE_REPLAY"] = "1"
+attempt(double, True)
+"""
+
+
+def test_a_graph_may_not_capture_a_kernel_whose_scheduler_reads_lengths(box):
+    (box.folder / "cann/toolkit/toolchain/hcc/bin/aarch64-target-linux-gnu-g++").unlink()
+    done = box.python(box.write("capture.py", CAPTURE), FAKE_NPU_COMPILES=1)
+    assert done.returncode == 0, done.text
+    cold, eager, warm, without_lengths, promised = done.stdout.splitlines()
+    assert cold == warm and re.match("double cannot be captured.*reads `lengths`.*outside the graph", warm)
+    assert (eager, without_lengths, promised) == ("32.0", "48.0", "32.0")
+
+
+TRANSFERRED = """
+import torch, torch_npu
+from torch_npu.contrib import transfer_to_npu
+from tilebook import ops
+from tilebook.pytorch.huggingface.known import require_kernel
+
+x = torch.ones(2, 2, device="cuda", requires_grad=True)
+assert x.is_cuda
+ops.softmax(x)[0, 0].backward()
+print(x.grad.tolist(), ops.Plan(ops.softmax, x)(x.detach()).device)
+print(ops.linspace(0, 1, 3, device="cuda").device)
+require_kernel(ops.attention, torch.nn.Linear(2, 2).cuda())  # it has no Triton twin
+"""
+
+
+def test_tensors_that_claim_to_be_on_a_gpu_run_the_pypto_kernels(box):
+    done = box.python("-c", TRANSFERRED)
+    assert (done.returncode, done.stdout) == (0, "[[0.25, -0.25], [0.0, 0.0]] npu:0\nnpu:0\n"), done.text
+    assert sum(event["event"] == "launch" for event in box.events()) == 4
 
 
 def test_every_chip_is_checked_and_the_bad_ones_are_named(box, own_sample):

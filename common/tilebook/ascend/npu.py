@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from tilebook.ascend import npu_failure
+from tilebook.ascend import npu_capture, npu_failure
 from tilebook.environment import cann, compiler_files
 from tilebook.environment.devices import count_npus, device_id, select_npu
 from tilebook.environment.imports import import_torch_npu, installed_version
-from tilebook.errors import KernelError
+from tilebook.errors import KernelError, UnsupportedError
 from tilebook.tiling import chip
 from tilebook.tiling.chip import Chip
 
@@ -27,7 +27,7 @@ MOST_CALLS_IN_A_BATCH = 200
 
 # PyPTO's compiler is one for the process, and a kernel's launch buffers are one for all its callers.
 _launch_lock = threading.RLock()
-_last_stream: dict[int, Any] = {}
+_last_stream: dict[int, Any] = {}  # by the chip, of which a process has one
 _spoiled = threading.Event()
 
 
@@ -85,7 +85,7 @@ def describe() -> str:
 def scope(device: torch.device) -> Iterator[None]:
     """Goes round every launch. PyPTO takes the current device's stream, so the tensors' device must be current."""
     runtime = _runtime()
-    with _launch_lock, runtime.device(device):
+    with _launch_lock, runtime.device(_the_only(device)):
         files = _compiler_files()
         _follow_last_launch(runtime, device.index)
         try:
@@ -95,6 +95,21 @@ def scope(device: torch.device) -> Iterator[None]:
                 _spoiled.set()
                 raise failure from error
             raise
+
+
+def launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """One kernel's call, inside `scope`."""
+    npu_capture.launch(kernel, args, kwargs, _runtime().is_current_stream_capturing())
+
+
+def _the_only(device: torch.device) -> torch.device:
+    if _last_stream and device.index not in _last_stream:
+        raise UnsupportedError(
+            f"This process has launched on npu:{next(iter(_last_stream))}, so it cannot launch on {device}: PyPTO "
+            "keeps its streams and compiled kernels for the first chip alone. Start a process for each chip, as "
+            "torchrun does, or move the tensors to the first."
+        )
+    return device
 
 
 def _follow_last_launch(runtime: Any, index: int) -> None:

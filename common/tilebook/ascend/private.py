@@ -151,6 +151,22 @@ def _model_cores(cube_cores: int) -> None:
     interface["_ZN3npu8tile_fwk13ConfigManager10InitializeEv"](ctypes.c_void_p(instance()))
 
 
+def on_element_read(listener: Callable[[str], None]) -> None:
+    """From now on, tell `listener` the tensor's name whenever a compile records a scalar such as `lengths[i]`."""
+    read = pypto.pypto_impl.GetTensorData
+
+    def noting(tensor: Any, index: Any) -> Any:
+        listener(tensor.GetName())
+        return read(tensor, index)
+
+    pypto.pypto_impl.GetTensorData = noting
+
+
+def module_key(kernel: Kernel, options: dict[str, Any]) -> Any:
+    """The first level of PyPTO's cache key: the kernel, and the text of each argument that is no tensor."""
+    return kernel._get_compilation_cache_key(options) if getattr(kernel, "_use_cache", True) else object()
+
+
 def is_nested_function(value: Any) -> bool:
     """Whether `value` is what @pypto.frontend.function returns."""
     return isinstance(value, entry.NestedFunctionMarker)

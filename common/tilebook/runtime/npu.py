@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tilebook.ascend import npu, npu_formats
+from tilebook.ascend import npu, npu_formats, private
 from tilebook.contract.operator import Arguments, Launch, Operator
 from tilebook.runtime import call
 from tilebook.runtime.pypto_backend import PyptoBackend
@@ -33,7 +33,7 @@ class Npu(PyptoBackend):
 
     @contextlib.contextmanager
     def scope(self, device: torch.device) -> Iterator[None]:
-        with npu.scope(device), chip.using(npu.chip_of(device)):
+        with npu.scope(device), chip.using(npu.chip_of(device)), private.intercept(npu.launch):
             yield
 
     def synchronize(self, device: torch.device) -> None:

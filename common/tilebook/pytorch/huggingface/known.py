@@ -42,7 +42,7 @@ def require_kernel(function: Any, module: nn.Module) -> None:
     """For the device and dtype of the module's weights."""
     weight, operator = next(module.parameters()), function.operator
     if weight.device.type not in ("cpu", "npu", "cuda", "meta") or not catalog.kernel_file(
-        operator.folder, weight.is_cuda
+        operator.folder, weight.device.type == "cuda"
     ):
         raise UnsupportedError(f"{operator.name} has no kernel for {weight.device.type}")
     if weight.dtype not in FLOATS:
