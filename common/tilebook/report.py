@@ -5,14 +5,13 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from tilebook.errors import SetupError
+from tilebook import files
 
 Row = dict[str, Any]
 RELAYED_VARIABLE = "TILEBOOK_RELAYED_TO_TERMINAL"  # set for a process whose output reaches one by way of a file
@@ -58,10 +57,8 @@ def write(target: str, text: str) -> None:
     if target == "-":
         print(text)
         return
-    try:
-        Path(target).write_text(text + "\n", encoding="utf-8")
-    except OSError as error:
-        raise SetupError(f"Cannot write {target}: {error.strerror}.") from None
+    with files.whole(target) as draft:
+        draft.write_text(text + "\n", encoding="utf-8")
 
 
 def write_json(target: str | None, rows: Sequence[Row]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from tilebook import files
 from tilebook.contract.dtypes import shape_name
 from tilebook.report import Row
 
@@ -41,7 +42,8 @@ def save(rows: Sequence[Row], path: str, title: str) -> None:
         axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(title.replace("$", r"\$"), fontsize=10)
     figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
-    figure.savefig(path, dpi=100, format="png")
+    with files.whole(path) as draft:
+        figure.savefig(draft, dpi=100, format="png")
 
 
 def _by_estimate(row: Row) -> Row:

@@ -5,7 +5,7 @@ import json
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from tilebook import report
+from tilebook import files, report
 from tilebook.ascend.costmodel import Modelled
 from tilebook.tiling import chip
 
@@ -43,7 +43,8 @@ def save_picture(modelled: Modelled, path: str, title: str) -> None:
     detail.set_xlabel("µs")
     key = [Patch(color=COLOURS[pipe], label=f"{pipe}: {share:.0%} busy") for pipe, share in modelled.usage.items()]
     figure.legend(handles=key, loc="outside lower center", ncols=len(key), frameon=False)
-    figure.savefig(path, dpi=100, format="png")
+    with files.whole(path) as draft:
+        figure.savefig(draft, dpi=100, format="png")
 
 
 def save_trace(modelled: Modelled, path: str) -> None:

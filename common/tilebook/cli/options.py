@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tilebook import runtime
+from tilebook import files, runtime
 from tilebook.tiling import chip
 
 if TYPE_CHECKING:
@@ -53,7 +53,8 @@ def add_timed_cases(parser: argparse.ArgumentParser) -> None:
 def output_file(text: str) -> str:
     """Refuses now, not after a long run, a file that cannot be written."""
     path = Path(text)
-    if text != "-" and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
+    places = [path] * path.exists() + [path.resolve().parent] * (not files.is_stream(path))
+    if text != "-" and (path.is_dir() or not all(os.access(place, os.W_OK) for place in places)):
         raise argparse.ArgumentTypeError(f"cannot write {text!r}: name a file in a writable folder that exists")
     return text
 

@@ -4,11 +4,11 @@ import functools
 import json
 import math
 import os
-import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
 
+from tilebook import files
 from tilebook.environment.folders import data_folder
 from tilebook.errors import SetupError
 
@@ -51,16 +51,17 @@ def save(entry: Entry) -> None:
     """Add `entry`, in place of one with the same key. Every other entry, and any key that we do not know, is kept."""
     import filelock
 
-    target = path().resolve()  # through a link, so that the link survives
+    target, advice = path().resolve(), "Set TILEBOOK_TILINGS to another file."
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(f"{target}.lock"):
             document = _document(target)
             others = [old for old in document["entries"] if _key(old) != _key(entry)]
             document["entries"] = sorted([*others, entry], key=_key)
-            _replace(target, json.dumps(document, indent=2, ensure_ascii=False) + "\n")
+            with files.whole(target, advice) as draft:
+                draft.write_text(json.dumps(document, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
     except OSError as error:
-        raise SetupError(f"Cannot write {target}: {error.strerror}. Set TILEBOOK_TILINGS to another file.") from None
+        raise SetupError(f"Cannot write {target}: {error.strerror}. {advice}") from None
     _read_once.cache_clear()
 
 
@@ -76,18 +77,6 @@ def require_writable() -> None:
 
 def _key(entry: Entry) -> tuple[str, ...]:
     return tuple(entry[name] for name in KEY)
-
-
-def _replace(target: Path, text: str) -> None:
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}-") as folder:
-        draft = Path(folder, target.name)
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            draft.chmod(target.stat().st_mode)
-        draft.replace(target)
 
 
 def _document(file: Path) -> dict[str, Any]:
