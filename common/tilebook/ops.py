@@ -9,34 +9,16 @@ from types import SimpleNamespace
 from typing import Any
 
 from tilebook.contract import catalog as _catalog
+from tilebook.contract.shipped import SAMPLES as _SAMPLES
 from tilebook.pytorch import registry as _registry
 from tilebook.pytorch.plan import Plan
 from tilebook.runtime.record import track
 
-__all__ = ["Plan", "ffn", "geglu", "gelu", "linspace", "load", "prelu", "silu", "softmax", "swiglu", "track"]
-__all__ += ["linear", "quant_linear", "rms_norm"]
-__all__ += ["add_rms_norm_quant", "cross_entropy", "moe_gate", "rope"]
-__all__ += ["attention", "paged_attention", "write_kv_cache"]
+_shipped = {name: _registry.shipped(sample, name) for sample, names in _SAMPLES.items() for name in names}
+globals().update(_shipped)
 
-# These take their names first, so that no copy of a sample can, wherever it lies and whatever it is called.
-silu = _registry.shipped("activation", "silu")
-gelu = _registry.shipped("activation", "gelu")
-swiglu = _registry.shipped("activation", "swiglu")
-geglu = _registry.shipped("activation", "geglu")
-softmax = _registry.shipped("softmax")
-prelu = _registry.shipped("prelu")
-linspace = _registry.shipped("linspace")
-rms_norm = _registry.shipped("rms_norm")
-ffn = _registry.shipped("ffn")
-add_rms_norm_quant = _registry.shipped("add_rms_norm_quant")
-cross_entropy = _registry.shipped("cross_entropy")
-moe_gate = _registry.shipped("moe_gate")
-rope = _registry.shipped("rope")
-attention = _registry.shipped("attention")
-paged_attention = _registry.shipped("paged_attention", "paged_attention")
-write_kv_cache = _registry.shipped("paged_attention", "write_kv_cache")
-linear = _registry.shipped("linear", "linear")
-quant_linear = _registry.shipped("linear", "quant_linear")
+__all__ = ["Plan", "load", "track"]
+__all__ += list(_shipped)
 
 
 def load(sample: str | os.PathLike[str]) -> Any:

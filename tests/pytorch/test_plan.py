@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from pytorch.support import assert_near, each_example
 from tilebook import ops
 from tilebook.errors import ArgumentError
-from tilebook.runtime import call
 
 
 @each_example
@@ -17,7 +16,7 @@ def test_one_class_plans_every_operator(example, device, monkeypatch):
     tensors = example.tensors(device)
     plan = ops.Plan(example.function, *(t.shape for t in tensors), *example.options, **example.keywords)
     assert_near(plan(*tensors), example.pytorch(*tensors))
-    monkeypatch.setattr(call, "allocate", lambda *_: pytest.fail("the arguments were checked again"))
+    monkeypatch.setattr(example.function.operator, "infer", lambda *_: pytest.fail("the arguments were checked again"))
     tensors = example.tensors(device)
     assert_near(plan(*tensors), example.pytorch(*tensors))
 

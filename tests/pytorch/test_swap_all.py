@@ -3,6 +3,8 @@
 import collections
 import copy
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -105,6 +107,85 @@ def test_what_the_kernel_cannot_honour_is_left_to_pytorch(family, options, call)
 def test_attention_weights_are_refused():
     with pytest.raises(UnsupportedError, match="stores no weights"):
         pair()[0](TOKENS, output_attentions=True)
+
+
+def test_a_model_that_shares_the_config_is_untouched():
+    model = pair()[0]
+    other = type(model)(model.config)
+    assert not launches(lambda: other(TOKENS))[1]
+    model.set_attn_implementation("eager")
+    assert not launches(lambda: model(TOKENS))[1]["attention"]
+
+
+def test_a_pickle_runs_in_a_new_process(tmp_path):
+    torch.save(pair()[:2], tmp_path / "models.pt")
+    script = """if True:
+        import sys, torch
+        models = torch.load(sys.argv[1], weights_only=False)
+        from tilebook import ops
+        with ops.track() as calls:
+            torch.testing.assert_close(*(model(torch.arange(7)[None]).logits for model in models))
+        assert {"rope", "attention"} <= {call.operator for call in calls}"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "models.pt"], check=True, timeout=300)
+
+
+def later_eps(model):
+    model.model.norm.variance_epsilon = 0.5
+    return model(TOKENS).logits
+
+
+def global_hook(model):
+    def hook(module, _inputs, output):
+        return output + 1 if isinstance(module, torch.nn.Linear) else None
+
+    with torch.nn.modules.module.register_module_forward_hook(hook):
+        return model(TOKENS).logits
+
+
+def mask_changed_through_numpy(model):
+    mask = torch.ones(2, 1, 7, 7, dtype=torch.bool).tril()
+    model(TOKENS, mask)
+    mask.numpy()[..., :2] = False
+    return model(TOKENS, mask).logits[:, 2:]
+
+
+def rotary_tables(model):
+    return torch.stack(model.model.rotary_emb(torch.zeros(2, 7, 32), TOKENS))
+
+
+def tables_changed_in_place(model):
+    model.model.rotary_emb.register_forward_hook(lambda _module, _inputs, tables: (tables[0].mul_(2), tables[1]))
+    return model(TOKENS).logits
+
+
+@pytest.mark.parametrize(
+    "use", [later_eps, global_hook, mask_changed_through_numpy, rotary_tables, tables_changed_in_place]
+)
+@pytest.mark.filterwarnings("ignore:.* runs unfused")
+@torch.no_grad()
+def test_a_use_of_the_model_behaves_as_before(use):
+    assert_near(*map(use, pair()[:2]))
+
+
+@torch.no_grad()
+def test_an_eager_model_runs_our_attention_until_its_config_asks_for_the_weights():
+    model, untouched, _ = pair(attn_implementation="eager")
+    mask = torch.tensor([[1] * 7, [1, 1, 1, 1, 0, 0, 0]])
+    got, counts = launches(lambda: model(TOKENS, mask).logits)
+    assert counts["attention"] == 3
+    assert_near(got, untouched(TOKENS, mask).logits)
+    model.config.output_attentions = untouched.config.output_attentions = True
+    with pytest.warns(match="cannot honour output_attentions"):
+        assert_near(*(torch.stack(each(TOKENS).attentions) for each in (model, untouched)))
+
+
+@pytest.mark.parametrize("family", ["Llama", "Qwen3", "Olmo2"])
+@torch.no_grad()
+def test_fp16_weights_under_bf16_autocast(family):
+    with torch.autocast("cpu", torch.bfloat16):
+        got, wanted = (model.half()(TOKENS, output_hidden_states=True) for model in pair(family)[:2])
+    assert_near(got.logits, wanted.logits, 0.03)
+    assert_near(got.hidden_states[-1], wanted.hidden_states[-1], 0.03)
 
 
 def add_one(_module, _inputs, output):

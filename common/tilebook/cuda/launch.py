@@ -64,12 +64,14 @@ class Launch:
     may be passed with them if its parameter has a type and, for an integer, is listed in do_not_specialize.
     """
 
+    through_triton = False  # set while something has to see every launch there
+
     def __init__(self, kernel: Any, programs: int, **fixed: Any) -> None:
         self.kernel, self.programs, self.fixed = kernel, programs, fixed
         self._starts: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, *arguments: Any) -> None:
-        if INTERPRETED.value:
+        if INTERPRETED.value or self.through_triton:
             self.kernel[(self.programs,)](*arguments, **self.fixed)
             return
         device = current_gpu()

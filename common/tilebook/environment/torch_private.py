@@ -1,6 +1,8 @@
 """The one module that touches PyTorch's private names. Each has no public twin, or one that costs microseconds."""
 
 import contextlib
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -46,6 +48,17 @@ def in_forward_mode() -> bool:
 def without_autocast() -> contextlib.AbstractContextManager[Any]:
     """Kernels and gradients choose their own precision: autocast would round the PyTorch matmuls inside them."""
     return torch._C._DisableAutocast() if in_autocast() else contextlib.nullcontext()
+
+
+def call_through(op: Any, screen: Callable[..., Any]) -> None:
+    """Send Python's calls of a torch.ops entry to screen(call, *args, **kwargs), before any argument is converted."""
+    op._op = functools.update_wrapper(functools.partial(screen, op._op), op._op)
+
+
+def has_global_hooks() -> bool:
+    hooks = torch.nn.modules.module
+    before, after = hooks._global_forward_pre_hooks, hooks._global_forward_hooks
+    return bool(before or after or hooks._global_backward_pre_hooks or hooks._global_backward_hooks)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -4,16 +4,17 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from tilebook.contract.operator import Arguments, Launch, Operator
-from tilebook.environment.torch_private import in_autocast, in_forward_mode, without_autocast
-from tilebook.errors import TilebookError, UnsupportedError
+from tilebook.environment.torch_private import in_autocast, without_autocast
+from tilebook.errors import TilebookError
 from tilebook.pytorch import autocast, library
 from tilebook.pytorch.binding import binder
+from tilebook.pytorch.screening import refuse_gradients
 from tilebook.pytorch.shortcut import needs_dispatcher
 from tilebook.runtime.call import call
 
@@ -40,6 +41,9 @@ def make_function(operator: Operator, name: str, kernel_map: Mapping[str, Launch
         return results[0] if autograd.count == 1 else results[: autograd.count]
 
     def dispatch(arguments: Arguments) -> Any:
+        # torch.compile shows NumPy's numbers as arrays, and would hand them to the op as tensors.
+        if is_dynamo_compiling() and any(isinstance(value, np.ndarray) for value in arguments):
+            return torch.compiler.disable(dispatch)(arguments)
         if cast is not None and in_autocast():
             arguments = tuple(cast(arguments))
         if any(type(value).__name__ == "DTensor" for value in arguments):
@@ -48,12 +52,10 @@ def make_function(operator: Operator, name: str, kernel_map: Mapping[str, Launch
             return distributed.call(function, operator, arguments)
         if device_at is not None:
             arguments = _with_device(arguments, device_at)
-        if operator.changes and torch.is_grad_enabled():
-            _refuse_gradients(operator, arguments)
         if is_dynamo_compiling():
+            if operator.changes and torch.is_grad_enabled():
+                refuse_gradients(operator, arguments)
             return op(*arguments)
-        if in_forward_mode() and not is_factory:
-            _refuse_tangents(operator, arguments)
         try:
             return op(*arguments)
         except (RuntimeError, TypeError) as error:
@@ -85,18 +87,3 @@ def _with_device(arguments: Arguments, place: int) -> Arguments:
             return arguments
         device = torch.empty(0).device
     return (*arguments[:place], torch.device(device), *arguments[place + 1 :])
-
-
-def _refuse_tangents(operator: Operator, arguments: Arguments) -> None:
-    """torch.library would drop a tangent without a word."""
-    for name, value in operator.named(arguments).items():
-        if isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None:
-            raise UnsupportedError(f"{name}: {operator.name} has no forward-mode gradient. Use reverse mode.")
-
-
-def _refuse_gradients(operator: Operator, arguments: Arguments) -> None:
-    for name, value in zip(operator.parameters, arguments, strict=True):
-        if isinstance(value, Tensor) and value.requires_grad:
-            raise UnsupportedError(
-                f"{name}: {operator.name} writes in place and has no gradient. Use torch.no_grad(), or detach it."
-            )

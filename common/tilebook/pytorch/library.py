@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from tilebook.contract.operator import Launch, Operator, as_tuple
-from tilebook.environment.torch_private import without_autocast
+from tilebook.environment.torch_private import call_through, without_autocast
 from tilebook.pytorch import schema
 from tilebook.pytorch.binding import binder
 from tilebook.pytorch.gradients import Autograd
+from tilebook.pytorch.screening import screened
 from tilebook.runtime import call
 
 NAMESPACE = "tilebook"
@@ -55,6 +56,10 @@ def _define(
         else:
             torch.library.register_autograd(qualified, autograd.backward, setup_context=autograd.save, lib=_library)
     packet = getattr(getattr(torch.ops, NAMESPACE), name)
+    if autograd:
+        screen = screened(operator, has_gradients=not is_factory(operator))
+        for op in packet, *(getattr(packet, overload) for overload in packet.overloads()):
+            call_through(op, screen)
     return packet if len(schemas) > 1 else packet.default
 
 

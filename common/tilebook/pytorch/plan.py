@@ -10,15 +10,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tilebook.contract.arguments import require_choice
-from tilebook.contract.operator import Arguments, Launch, Operator, as_tuple
+from tilebook.contract.operator import Launch, Operator, as_tuple
 from tilebook.errors import ArgumentError, ArgumentTypeError, DtypeError
 from tilebook.pytorch import library, schema
 from tilebook.pytorch.function import make_function
 from tilebook.pytorch.shortcut import needs_dispatcher
 from tilebook.runtime import call
-from tilebook.runtime.layout import Layout
-
-_CACHED_LAYOUTS = 64
 
 _variant_numbers = itertools.count(1)
 
@@ -79,8 +76,6 @@ class Plan:
 
         outputs = as_tuple(operator.infer(**named | ({"device": "meta"} if "device" in named else {})))
         self.roofline = Roofline(operator.bytes_moved(tuple(self._arguments), outputs), int(operator.flops(**named)))
-        # The outputs for each way that matching tensors have come: an output's strides follow its input's.
-        self._layouts: dict[tuple[Any, ...], list[Layout]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._rebuild, ()
@@ -96,28 +91,10 @@ class Plan:
         for place, tensor in zip(self._places, tensors):  # noqa: B905 (equal lengths; `strict` costs 0.2 µs)
             values[place] = tensor
         arguments = tuple(values)
-        if is_dynamo_compiling() or needs_dispatcher(tensors):
-            self._verify(tensors)
-            return self._function(**self._operator.named(arguments))
-        try:
-            layouts = self._layouts[tuple([(t.shape, t.stride(), t.dtype, t.device) for t in tensors])]
-        except (KeyError, AttributeError, RuntimeError):  # new, or no dense tensor
-            layouts = None
-        outputs = [layout.allocate() for layout in layouts] if layouts else self._first_outputs(tensors, arguments)
-        kernel = (
-            self._kernel_map.get(self._operator.place(outputs, arguments).device.type) if self._kernel_map else None
-        )
-        call.launch(self._operator, outputs, arguments, None, kernel)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
-
-    def _first_outputs(self, tensors: Sequence[Tensor], arguments: Arguments) -> Sequence[Tensor]:
         self._verify(tensors)
-        outputs = call.allocate(self._operator, arguments)
-        if len(self._layouts) >= _CACHED_LAYOUTS:
-            self._layouts.clear()
-        key = tuple((t.shape, t.stride(), t.dtype, t.device) for t in tensors)
-        self._layouts[key] = [Layout.of(output) for output in outputs]
-        return outputs
+        if is_dynamo_compiling() or needs_dispatcher(tensors):
+            return self._function(**self._operator.named(arguments))
+        return call.call(self._operator, arguments, None, self._kernel_map)
 
     def _in_order(self, tensors: tuple[Tensor, ...], named: dict[str, Tensor]) -> tuple[Tensor, ...]:
         names = list(self._expected)

@@ -13,6 +13,7 @@ import torch
 
 from tilebook.contract import catalog
 from tilebook.contract.operator import Operator
+from tilebook.errors import SetupError
 from tilebook.pytorch.function import make_function
 from tilebook.pytorch.library import NAMESPACE
 
@@ -33,8 +34,26 @@ def function(operator: Operator) -> Callable[..., Any]:
         return _of_operator[operator]
 
 
+class Broken:
+    """Takes the place of a shipped operator whose sample did not load, so that only its own users are stopped."""
+
+    def __init__(self, name: str, folder: Path, error: BaseException) -> None:
+        self._message, self._cause = f"{name} cannot run, as the sample {folder} did not load: {error!r}.", error
+
+    @property
+    def operator(self) -> Operator:
+        raise SetupError(f"{self._message} Undo your edits to it, or install tilebook again.") from self._cause
+
+    def __call__(self, *_: Any, **__: Any) -> Any:
+        return self.operator
+
+
 def shipped(sample: str, name: str | None = None) -> Callable[..., Any]:
-    return function(catalog.shipped(sample, name))
+    try:
+        return function(catalog.shipped(sample, name))
+    except (Exception, SystemExit) as error:  # readers edit the samples where they lie
+        _RESERVED.add(name or sample)
+        return Broken(name or sample, catalog.shipped_folder() / sample, error)
 
 
 def discover() -> dict[Path, BaseException]:

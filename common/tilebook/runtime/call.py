@@ -1,6 +1,8 @@
 """The one path of every call: check and infer (cached), allocate, pick the kernel, launch, record."""
 
 import functools
+import importlib
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +12,7 @@ from torch import Tensor
 from tilebook.contract import catalog
 from tilebook.contract.aliasing import unaliased
 from tilebook.contract.operator import Arguments, Launch, Operator, as_tuple
+from tilebook.environment.imports import STAND_IN_VERSION
 from tilebook.environment.torch_private import profiling
 from tilebook.errors import UnsupportedError
 from tilebook.runtime import backend_for, is_cuda, limits, record
@@ -93,6 +96,8 @@ def allocate(
 @functools.cache
 def backend_of(device: torch.device) -> Backend | None:
     """Cached, as `device.type` builds a new string each time."""
+    if device.type == "npu" and getattr(sys.modules.get("torch_npu"), "__version__", None) == STAND_IN_VERSION:
+        return importlib.import_module("tilebook.runtime.standin").BACKEND  # on demand, as it needs pypto
     return backend_for(MODE_OF_DEVICE[device.type]) if device.type in MODE_OF_DEVICE else None
 
 

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -63,13 +62,14 @@ class Cuda(Backend):
 
     @contextlib.contextmanager
     def kernels_off(self) -> Iterator[list[Any]]:
-        """For the whole process, so that a real launch pays for no switch."""
+        """For the whole process, so that a real launch looks up no context."""
         skipped: list[Any] = []
-        with (
-            mock.patch.object(launch.Launch, "__call__", lambda start, *_: skipped.append(start.kernel)),
-            private.launches_replaced(lambda kernel, *_, **__: skipped.append(kernel)),
-        ):
-            yield skipped
+        before, launch.Launch.through_triton = launch.Launch.through_triton, True
+        try:
+            with private.launches_replaced(lambda kernel, *_, **__: skipped.append(kernel)):
+                yield skipped
+        finally:
+            launch.Launch.through_triton = before
 
 
 BACKEND = Cuda()

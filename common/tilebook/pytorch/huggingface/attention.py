@@ -1,5 +1,6 @@
 """Registers `ops.attention` with transformers' attention interface, under the name "tilebook"."""
 
+import sys
 import warnings
 from typing import Any, NamedTuple
 
@@ -40,30 +41,59 @@ def swap(module: Any, _model: nn.Module) -> nn.Module:
         raise UnsupportedError(f"the model was told to use {config._attn_implementation}")
     attention(*[torch.empty(1, 1, 1, module.head_dim, device="meta")] * 3)  # only the spec's checks run
     require_kernel(attention, module)
-    try:
-        from transformers import AttentionInterface, AttentionMaskInterface
-    except ImportError:
-        raise UnsupportedError("that needs transformers 4.53 or later") from None
-    AttentionInterface.register(NAME, attend)
-    AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
-    config._attn_implementation = NAME
+    if not isinstance(config, _Config):
+        module.config = _Config(config, config._attn_implementation)
     return module
+
+
+class _Config:
+    """The model's config as a swapped attention sees it. That itself is not changed, as other models may share it."""
+
+    def __init__(self, config: Any, replaced: str) -> None:
+        try:
+            from transformers import AttentionInterface, AttentionMaskInterface
+        except ImportError:
+            raise UnsupportedError("that needs transformers 4.53 or later") from None
+        AttentionInterface.register(NAME, attend)
+        AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
+        vars(self).update(shared=config, replaced=replaced)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.shared, self.replaced)  # so that a pickled model registers where it is loaded
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.shared, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.shared, name, value)
+
+    @property
+    def _attn_implementation(self) -> str:
+        """One that the model is given later, as by set_attn_implementation, takes over."""
+        chosen = self.shared._attn_implementation
+        return NAME if chosen == self.replaced else chosen
 
 
 def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
     """The tensors are [batch, heads, seq, dim], and the mask is as PyTorch's own attention takes it."""
-    if options.get("output_attentions"):
-        raise UnsupportedError('attention stores no weights to output. Call model.set_attn_implementation("eager").')
+    if options.get("output_attentions", module.config.output_attentions):
+        if getattr(module.config, "replaced", None) != "eager":
+            raise UnsupportedError(
+                'attention stores no weights to output. Call model.set_attn_implementation("eager").'
+            )
+        _warn("output_attentions")
+        eager = sys.modules[type(module).__module__].eager_attention_forward
+        return eager(module, query, key, value, attention_mask, **options)
     asked = [
         name for name in ("dropout", "softcap", "s_aux", "position_bias", "head_mask") if _is_set(options.get(name))
     ]
-    spans = None if attention_mask is None else _spans_of(attention_mask, len(query), key.shape[2])
+    spans = (
+        None if attention_mask is None else _spans_of(attention_mask, len(query), key.shape[2], module.layer_idx or 0)
+    )
     if asked or (attention_mask is not None and spans is None):
         from transformers import AttentionInterface
 
-        if not torch.compiler.is_compiling():
-            what = asked[0] if asked else "a mask that is not causal with padding"
-            warnings.warn(f"tilebook's attention cannot honour {what}, so PyTorch's runs in its place.", stacklevel=2)
+        _warn(asked[0] if asked else "a mask that is not causal with padding")
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
 
     q, k, v, scale = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), options.get("scaling")
@@ -90,21 +120,30 @@ def _is_set(option: Any) -> bool:
     return isinstance(option, Tensor) or bool(option)
 
 
-def _spans_of(mask: Tensor, batch: int, keys: int) -> list[Span] | None:
+def _warn(what: str) -> None:
+    if not torch.compiler.is_compiling():
+        warnings.warn(f"tilebook's attention cannot honour {what}, so PyTorch's runs in its place.", stacklevel=3)
+
+
+def _spans_of(mask: Tensor, batch: int, keys: int, layer: int) -> list[Span] | None:
     """None unless the mask says exactly that."""
-    if torch.compiler.is_compiling() or mask.dtype != torch.bool or mask.dim() != 4 or mask.shape[1] != 1:
+    if torch.compiler.is_compiling() or mask.requires_grad or mask.dim() != 4 or mask.shape[1] != 1:
         return None
     if mask.shape[-1] != keys:
         return None
-    version = version_of(mask)
-    if version is None or mask not in _spans or _spans[mask][0] != version:
-        _spans[mask] = version, [_span(sees) for sees in mask[:, 0].cpu()]
-    spans = _spans[mask][1]
+    # A write through NumPy or .data is not counted, so what was read serves only the later layers of one pass.
+    version, last_layer, spans = _spans.get(mask, (None, 0, []))
+    if version is None or version != version_of(mask) or layer <= last_layer:
+        spans = [_span(sees) for sees in mask[:, 0].cpu()]
+    _spans[mask] = version_of(mask), layer, spans
     return None if None in spans else spans * (batch // len(spans))
 
 
 def _span(sees: Tensor) -> Span | None:
-    """`sees` is [queries, keys]."""
+    """`sees` is [queries, keys]. An "eager" model's mask is added to the scores."""
+    if sees.dtype != torch.bool:
+        is_plain = sees.is_floating_point() and ((sees == 0) | (sees <= torch.finfo(sees.dtype).min)).all()
+        return _span(sees == 0) if is_plain else None
     seen = sees.any(0).nonzero()
     if not len(seen):
         return Span(0, 0, len(sees))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from tilebook.errors import UnsupportedError
 from tilebook.pytorch import modules
@@ -10,6 +10,25 @@ from tilebook.pytorch.huggingface.known import DECODERS, require_kernel, require
 
 # Gemma's scales by 1 + weight.
 _RMS_NORMS = {"RMSNorm", *(f"{model}RMSNorm" for model in (*DECODERS, "Helium") if "Gemma" not in model)}
+
+
+class SwappedRMSNorm(modules.RMSNorm):
+    """With the name that transformers has for eps, and its rule for a weight whose dtype is not the input's."""
+
+    promotes = True  # whether the result then has the wider dtype, and not the input's
+
+    @property
+    def variance_epsilon(self) -> float | None:
+        return self.eps
+
+    @variance_epsilon.setter
+    def variance_epsilon(self, eps: float) -> None:
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dtype == self.weight.dtype:
+            return super().forward(x)
+        return modules.rms_norm(x.float() if self.promotes else x, self.weight.float(), self.eps)
 
 
 def is_norm(_name: str, module: nn.Module) -> bool:
@@ -23,7 +42,8 @@ def norm(original: Any, model: nn.Module) -> nn.Module:
     if type(original) is nn.RMSNorm:
         original.__class__ = modules.RMSNorm
         return original
-    ours = modules.RMSNorm(original.weight.shape, original.variance_epsilon, device="meta").train(original.training)
+    ours = SwappedRMSNorm(original.weight.shape, original.variance_epsilon, device="meta").train(original.training)
+    ours.promotes = type(original).__name__ not in ("HeliumRMSNorm", "Olmo2RMSNorm")
     ours.weight = original.weight
     return ours
 

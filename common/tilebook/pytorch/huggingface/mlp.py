@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tilebook.environment.torch_private import has_global_hooks
 from tilebook.errors import UnsupportedError
 from tilebook.pytorch.huggingface.known import require_known, require_unmodified
 from tilebook.pytorch.modules import ffn, is_plain, run_ffn
@@ -39,6 +40,7 @@ class FusedMLP(nn.Module):
         if name not in _ACT_MODES or not type(activation).__module__.startswith(("torch.", "transformers.")):
             raise UnsupportedError(f"ffn has no activation like {name}")
         self.act_mode, self.training = _ACT_MODES[name], original.training
+        vars(self).update({key: value for key, value in vars(original).items() if not key.startswith("_")})
         for child_name, child in original.named_children():
             self.add_module(child_name, child)
         self.child_types = {child_name: type(child) for child_name, child in original.named_children()}
@@ -55,7 +57,7 @@ class FusedMLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         for name, child in self.named_children():
-            if not is_plain(child, self.child_types.get(name, nn.Module)):
+            if has_global_hooks() or not is_plain(child, self.child_types.get(name, nn.Module)):
                 if not torch.compiler.is_compiling():
                     message = f"{name} has a hook, an adapter or another forward, so its MLP runs unfused, in PyTorch."
                     warnings.warn(message, stacklevel=1)

@@ -1,0 +1,26 @@
+"""Which samples are tilebook's own. A user's may lie in the same folder."""
+
+from pathlib import Path
+
+from tilebook.contract import catalog
+
+# Each sample, with its operators. They take their names in tilebook.ops first, so that no copy of a sample can.
+SAMPLES = {
+    "activation": ("silu", "gelu", "swiglu", "geglu"),
+    "add_rms_norm_quant": ("add_rms_norm_quant",),
+    "attention": ("attention",),
+    "cross_entropy": ("cross_entropy",),
+    "ffn": ("ffn",),
+    "linear": ("linear", "quant_linear"),
+    "linspace": ("linspace",),
+    "moe_gate": ("moe_gate",),
+    "paged_attention": ("paged_attention", "write_kv_cache"),
+    "prelu": ("prelu",),
+    "rms_norm": ("rms_norm",),
+    "rope": ("rope",),
+    "softmax": ("softmax",),
+}
+
+
+def holds(file: Path) -> bool:
+    return any(folder.name in SAMPLES and folder.parent == catalog.shipped_folder() for folder in file.parents)
