@@ -64,8 +64,6 @@ def cache_rows(cache: torch.Tensor) -> torch.Tensor:
 def write_tokens(
     k: torch.Tensor, v: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor, slots: torch.Tensor
 ) -> None:
-    if k_cache.data_ptr() == v_cache.data_ptr():
-        raise UnsupportedError("write_kv_cache: k_cache and v_cache are the same memory. Give each its own.")
     caches = cache_rows(k_cache), cache_rows(v_cache)
     tiling = choose_write_tiling(len(slots), caches[0].shape[1], k.dtype)
     write_kernel(k.contiguous().flatten(1), v.contiguous().flatten(1), *caches, slots.contiguous()[:, None], tiling)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import linecache
 import multiprocessing
 import shutil
 from pathlib import Path
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 
 pytest.importorskip("pypto")
 
+from tilebook import files
 from tilebook.contract import catalog
 from tilebook.errors import SetupError
 from tilebook.runtime.sim import kernel_calls
@@ -79,6 +81,19 @@ def test_an_edit_to_the_kernel_makes_its_tilings_stale_but_one_to_a_comment_does
     assert request(commented).origin == "modelled"
     with pytest.warns(store.TilingWarning, match="stale"):
         assert request(edited).origin == "rule"
+
+
+def test_a_rule_may_be_typed_into_a_notebook_or_at_the_prompt(monkeypatch):
+    def fingerprint(elements, file):
+        text = f"@choice.tunable\ndef rule(rows):\n    return spread_rows(rows, 64, {elements})\n"
+        if "ipykernel" in file:  # as IPython keeps a cell
+            monkeypatch.setitem(linecache.cache, file, (len(text), None, text.splitlines(True), file))
+        exec(compile(text, file, "exec"), names := {"choice": choice, "spread_rows": spread_rows})
+        assert names["rule"](100).columns == 64
+        return names["rule"].source
+
+    for file in "/tmp/ipykernel_1/2.py", "<stdin>":
+        assert fingerprint(4096, file) == fingerprint(4096, file) != fingerprint(2048, file)
 
 
 @pytest.mark.filterwarnings("error")
@@ -158,7 +173,7 @@ def test_a_failed_write_leaves_the_old_file(tilings_file, monkeypatch):
     def full(_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(store.os, "fsync", full)
+    monkeypatch.setattr(files.os, "fsync", full)
     with pytest.raises(SetupError, match="No space left"):
         store.save(entry(bucket="other"))
     assert tilings_file.read_bytes() == before

@@ -53,6 +53,15 @@ def test_ctrl_c_keeps_the_best_so_far(command, own_sample, monkeypatch):
     assert len(store.read()) == 1
 
 
+def test_ctrl_c_before_the_first_result_is_an_interruption(command, own_sample, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(tuner.Search, "_start", interrupt)
+    status, _, text = command("tune", own_sample("mine"), "--shape", "64x64")
+    assert status == 130 and "interrupted" in text and "--budget" not in text and not store.read()
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -38,9 +38,12 @@ def run(args: argparse.Namespace) -> int:
     console = report.console(args.json)
     console.print(f"{args.run_mode} mode: {description}")
     rows = []
-    for row in (row for ranker in rankers for row in tuner.tune(ranker, args.budget, args.trials, jobs, console)):
-        rows.append(row)
-        if row["interrupted"]:
-            break
-    report.write_json(args.json, rows)
+    try:
+        for row in (row for ranker in rankers for row in tuner.tune(ranker, args.budget, args.trials, jobs, console)):
+            rows.append(row)
+            if row["interrupted"]:
+                break
+    finally:
+        if rows:  # their tilings are stored, whatever became of a later search
+            report.write_json(args.json, rows)
     return 0

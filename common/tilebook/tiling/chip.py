@@ -54,7 +54,8 @@ class Chip(NamedTuple):
 
 def named(name: str) -> Chip:
     """A chip for the host modes to tile for."""
-    cubes = CUBE_CORES_OF.get(re.sub("^(ASCEND)? *", "", name.strip().upper()))
+    # A suffix, as in 910B4-1 and 910B2C, marks another memory or package around the same cores.
+    cubes = CUBE_CORES_OF.get(re.sub(r"^(ASCEND)? *|(-\d+|C)$", "", name.strip().upper()))
     if cubes is None:
         raise SetupError(f"{name!r} is no chip that tilebook knows. Use one of {', '.join(CUBE_CORES_OF)}.")
     return Chip(cubes, 2 * cubes)

@@ -14,6 +14,7 @@ from typing import Any, Generic, NamedTuple, overload
 
 import torch
 
+from tilebook.contract import shipped
 from tilebook.contract.dtypes import dtype_name
 from tilebook.tiling import chip, store
 from tilebook.tiling.chip import Chip
@@ -52,7 +53,9 @@ class Tunable(Generic[T]):
     def __init__(self, declare: Callable[..., Space[T]], dynamic: int) -> None:
         self.name, self.dynamic = declare.__name__, dynamic
         self._space = functools.lru_cache(maxsize=1024)(lambda _chip, problem: declare(*problem))
-        self.source = _fingerprint(Path(inspect.getfile(declare)).read_text(encoding="utf-8"))
+        self.source = _fingerprint(declare)
+        # A new release edits our samples, which is no reason for users to lose what they have tuned.
+        self._outlives_edits = shipped.holds(Path(inspect.getfile(declare)))
         store.in_use()  # now, while the sample is loaded
 
     def space(self, *problem: Any) -> Space[T]:
@@ -89,14 +92,18 @@ class Tunable(Generic[T]):
         tiling = dataclasses.replace(rule, **values)
         return tiling if space.fits(tiling) else None
 
+    def _rank(self, entry: store.Entry) -> tuple[bool, int, bool]:
+        is_old = entry["source"] != self.source
+        return is_old and not self._outlives_edits, store.BASES.index(entry["basis"]), is_old
+
     def stored(self, problem: Problem) -> tuple[T, str] | None:
         operator, entries = _operator.get(), store.in_use()
         if operator is None or not entries:
             return None
         key, space = self.key(operator, problem), self.space(*problem)
         found = [e for e in entries.get(tuple(key.values()), ()) if e["chip"] == chip.current().filed_as(e["basis"])]
-        for entry in sorted(found, key=lambda e: (e["source"] != self.source, store.BASES.index(e["basis"]))):
-            if entry["source"] != self.source:
+        for entry in sorted(found, key=self._rank):
+            if entry["source"] != self.source and not self._outlives_edits:
                 why = "is stale: the kernel's source has changed since"
             elif tiling := self.from_entry(entry, space):
                 return tiling, entry["basis"]
@@ -146,7 +153,11 @@ def _plausible(field: str, value: Any, space: Space[Any]) -> bool:
     return type(value) is not int or min(offered) / _FAR <= value <= max(*offered, 1) * _FAR
 
 
-def _fingerprint(source: str) -> str:
-    """Comments, blank lines and line endings do not count, so that editing them keeps tuned tilings."""
+def _fingerprint(declare: Callable[..., Any]) -> str:
+    """Of the function's file, or notebook cell. Comments, blank lines and line endings do not count."""
+    try:
+        source = "".join(inspect.findsource(declare)[0])
+    except OSError:  # typed at Python's prompt
+        source = repr([declare.__code__.co_code, *(c for c in declare.__code__.co_consts if not inspect.iscode(c))])
     lines = (re.sub(r"(^|\s)#.*", "", line).rstrip() for line in source.splitlines())
     return hashlib.sha256("\n".join(filter(None, lines)).encode()).hexdigest()[:16]

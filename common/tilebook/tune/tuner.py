@@ -36,17 +36,21 @@ def tune(ranker: Ranker, seconds: float, trials: float, jobs: int | None, consol
         try:
             search.run(seconds, ranker.jobs(jobs), functools.partial(_show_result, console, search), trials)
         except KeyboardInterrupt:
+            if not search.costs:  # there is nothing to keep
+                raise
             interrupted = True
             console.print("Interrupted. Checking and keeping the best so far; Ctrl-C again drops it.")
 
         tiling, row = _best_that_passes(search, ranker, console)
         cost, rule = search.costs[tiling], search.costs.get(request.space.rule)
         result = {"basis": basis, **ranker.figures(cost), "tiling": dataclasses.asdict(tiling)}
-        tuned_on = {
+        tuned_on: dict[str, Any] = {
             "chip": request.chip.filed_as(basis),
             "source": request.tunable.source,
             "shape": shape_name(row["shape"]),
         }
+        if basis == "measured":  # a chip's name does not always tell, and an export needs to know
+            tuned_on["cube_cores"] = request.chip.cube_cores
         store.save(request.tunable.key(operator.name, request.problem) | tuned_on | result)
         gain = f", {rule.microseconds / cost.microseconds:.2f}× the rule's speed" if rule else ""
         console.print(f"Best: {tiling}, {cost.microseconds:,.1f} µs ({basis}){gain}. It passed the precision check.")

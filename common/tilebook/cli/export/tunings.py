@@ -2,23 +2,45 @@
 
 import ast
 import contextlib
+import os
 from collections.abc import Sequence
 from typing import Any
 
 from tilebook.cli.export.text import Text
 from tilebook.contract.dtypes import parse_dtype
 from tilebook.contract.operator import Operator
+from tilebook.errors import SetupError
 from tilebook.tiling import chip, choice, store
 
 
 def chip_for(operators: Sequence[Operator], name: str | None) -> chip.Chip:
     """The named chip; else the one on which these operators were tuned; else the one that the host models."""
     names = {f"{operator.name}{suffix}" for operator in operators for suffix in ("", "_backward")}
-    measured = sorted({e["chip"] for e in store.read() if e["basis"] == "measured" and e["operator"] in names})
-    if name:
-        return chip.named(name)._replace(device_name=next((m for m in measured if name.upper() in m.upper()), None))
-    known = measured and measured[0].removeprefix("Ascend") in chip.CUBE_CORES_OF
-    return (chip.named(measured[0]) if known else chip.current())._replace(device_name=next(iter(measured), None))
+    entries = sorted((e for e in store.read() if e["operator"] in names), key=lambda e: (e["basis"], e["chip"]))
+    tuned = [_tuned_on(entry) for entry in entries]  # those that were measured come first
+    if not name:
+        default = chip.current()
+        is_default = not tuned or (tuned[0].device_name is None and (default in tuned or chip.VARIABLE in os.environ))
+        return default if is_default else tuned[0]
+    measured = [each for each in tuned if name.upper() in (each.device_name or "").upper()]
+    whole = [each for each in measured if (each.device_name or "").upper().endswith(name.upper())]
+    if whole:
+        return whole[0]
+    return chip.named(name)._replace(device_name=measured[0].device_name if measured else None)
+
+
+def _tuned_on(entry: store.Entry) -> chip.Chip:
+    name, cubes = entry["chip"], entry.get("cube_cores")
+    if entry["basis"] == "modelled":
+        return next(
+            (one for one in map(chip.named, chip.CUBE_CORES_OF) if one.filed_as("modelled") == name), chip.Chip()
+        )
+    if type(cubes) is int and cubes > 0:
+        return chip.Chip(cubes, 2 * cubes, name)
+    try:
+        return chip.named(name)._replace(device_name=name)
+    except SetupError:
+        return chip.current()._replace(device_name=name)
 
 
 def stored_for(rule: choice.Tunable[Any], function: ast.FunctionDef, operators: Sequence[str]) -> dict[Any, Any]:
