@@ -30,7 +30,7 @@ class Machine:
         self.folder = folder
         self.warm = False  # whether `python` may start with torch imported
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(_SETTINGS)}
-        if "TILEBOOK_CACHE_DIR" in os.environ:  # the interpreter takes a minute to build
+        if "TILEBOOK_CACHE_DIR" in os.environ:  # the software chip takes a while to build
             self.env["TILEBOOK_CACHE_DIR"] = os.environ["TILEBOOK_CACHE_DIR"]
         self.env |= {"TILEBOOK_TILINGS": folder / "tilings.json", "ASCEND_PROCESS_LOG_PATH": folder / "log"}
         (folder / "tmp").mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""Kernels from source text, and running one in both emu and PyPTO's interpreter."""
+"""Kernels from source text, and running one both in emu and as device code."""
 
 import runpy
 import warnings
@@ -6,7 +6,8 @@ import warnings
 import torch
 
 from tilebook import emu
-from tilebook.ascend import sim
+from tilebook.ascend.compiler import KernelCall
+from tilebook.softchip import launch
 
 ROWS = "pypto.Tensor([pypto.DYNAMIC, pypto.STATIC])"
 
@@ -26,11 +27,16 @@ def run(kernel, *args, **kwargs):
     return [warning.message for warning in caught]
 
 
+def on_chip(kernel, *args, **kwargs):
+    """Run the device code alone, without emu's checks."""
+    return launch.run(KernelCall(kernel, args, kwargs))
+
+
 def run_both(kernel, tensors):
-    """The tensors after a call in emu, and after one in PyPTO's interpreter."""
+    """The tensors after a call in emu, and after one on the software chip."""
     ours, theirs = (tuple(tensor.clone() for tensor in tensors) for _ in range(2))
     run(kernel, *ours)
-    sim.interpret(kernel, theirs, {})
+    on_chip(kernel, *theirs)
     return ours, theirs
 
 

@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 import pytest
 import torch
 
-from emu.support import ROWS, load, run
+from emu.support import ROWS, load, on_chip, run
 from tilebook import emu, hosting
-from tilebook.ascend import sim
 from tilebook.emu import KernelFault, KernelWarning, policy
 from tilebook.hosting import host_kernels
 
@@ -600,9 +599,9 @@ def test_mended_twin_is_silent_and_right(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", [*FAULTS, *WARNINGS])
-def test_mended_twin_is_right_in_pyptos_interpreter_too(name, tmp_path):
+def test_mended_twin_is_right_as_device_code_too(name, tmp_path):
     case, out = (FAULTS | WARNINGS)[name], torch.full((10, 8), -7.0)
-    sim.interpret(load(tmp_path, case.source(True)), (X.clone(), out), {})
+    on_chip(load(tmp_path, case.source(True)), X.clone(), out)
     torch.testing.assert_close(out, case.wanted)
 
 

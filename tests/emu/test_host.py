@@ -16,8 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from emu.support import load, run
-from tilebook.ascend import sim
+from emu.support import load, on_chip, run
 from tilebook.emu import KernelFault, run_kernel, syntax
 from tilebook.emu.faults import Site
 from tilebook.emu.writes import Write, WriteLog
@@ -107,7 +106,7 @@ def test_pypto_is_as_it_was_after_a_call_and_after_a_fault():
             softmax(X, torch.empty_like(X), lambda tile: tile + tile.transpose(0, 1))
     assert pypto_state() == before
     out = torch.empty_like(X)
-    sim.run_kernel(softmax, (X, out), {})
+    on_chip(softmax, X, out)
     torch.testing.assert_close(out, X.softmax(-1))
 
 

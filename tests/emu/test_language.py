@@ -163,7 +163,7 @@ KERNELS = [
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.__name__)
-def test_runs_silently_with_the_interpreters_values(kernel):
+def test_runs_silently_with_the_device_codes_values(kernel):
     assert run(kernel, X, torch.empty_like(X)) == []
     (_, ours), (_, theirs) = run_both(kernel, [X, torch.full_like(X, torch.nan)])
     assert theirs.isfinite().all()

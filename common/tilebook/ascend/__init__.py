@@ -1,1 +1,1 @@
-"""Everything that drives PyPTO: the chip, and the compiler, interpreter and cost model on the host."""
+"""Everything that drives PyPTO: the chip, and the compiler, scheduler and cost model on the host."""

@@ -3,24 +3,25 @@
 import contextlib
 import dataclasses
 import os
+import platform
 import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 import torch
 
-from tilebook.ascend import diagnosis, interpreter, private
+from tilebook.ascend import diagnosis, private
 from tilebook.ascend.worker import Worker
-from tilebook.errors import KernelError
+from tilebook.environment import builds, host_compiler
+from tilebook.environment.supervisor import Supervisor
+from tilebook.errors import KernelError, SetupError
 
 KEEP_VARIABLE = "TILEBOOK_KEEP_OUTPUT"
-
-_loops_built: set[CodeType] = set()
+OUTPUT = Path("output")
 
 
 @dataclasses.dataclass
@@ -30,7 +31,7 @@ class KernelCall:
     kwargs: dict[str, Any]
 
     def __post_init__(self) -> None:
-        self.tensors, self.constants, _ = private.split_arguments(self.kernel, self.args, self.kwargs)
+        self.tensors, self.constants, self.annotations = private.split_arguments(self.kernel, self.args, self.kwargs)
         self.code = private.source_function(self.kernel).__code__
 
     def key(self) -> tuple[Any, ...]:
@@ -42,57 +43,69 @@ class KernelCall:
 class Compiled:
     folder: Path  # PyPTO's output folder
     log: str
+    outcome: Any = None  # what `then` returned
 
 
 @contextlib.contextmanager
 def compiled(
-    call: KernelCall, memory: int | None = None, *, raising: type[KernelError] = KernelError, **stages: bool
+    call: KernelCall, memory: int | None = None, then: Callable[[private.HostProgram], Any] = lambda _: None
 ) -> Iterator[Compiled]:
-    """Compile `call`, with the `stages` of private.compile_on_host. Its files last until the block ends."""
+    """Compile `call`, and run `then` in the same worker, whose folder holds OUTPUT. That lasts until the block ends."""
     private.require_supported_version()
-    interpreter.require_compiler()
-    library = interpreter.library() if stages.get("interpret") else None
-    # After modelling, PyPTO starts `python3` three times to draw pictures that we never read.
-    skipped = ["python3"]
-    # Half of a compile's time goes on building the kernel's loops with g++. Only the model runs them, and what could
-    # fail there, such as a loop's name, shows the first time.
-    if call.code in _loops_built and not stages.get("model"):
-        skipped += ["g++", "ld", "objcopy"]
+    standard_headers = _standard_headers()
 
-    def job() -> diagnosis.Failure | None:
-        _confine_output(skipped)
-        if library:
-            interpreter.load(library)
-        being_handled = sys.exc_info()[1]
+    def job() -> Any:
+        _confine_output()
+        _offer(standard_headers)
+        being_handled, outcomes = sys.exc_info()[1], []
         try:
             with torch.no_grad():
-                private.compile_on_host(call.kernel, call.args, call.kwargs, **stages)
+                private.compile_on_host(call.kernel, call.args, call.kwargs, lambda p: outcomes.append(then(p)))
+        except SetupError:
+            raise
         except Exception as error:
             return diagnosis.Failure.of(error, call.code, being_handled)
-        return None
+        return outcomes
 
     with Worker(job, memory=memory) as worker:
         try:
-            failure = worker.result()
+            outcome = worker.result()
         except KernelError as error:
-            failure = diagnosis.Failure(str(error))
+            outcome = diagnosis.Failure(str(error))
         finally:
             log = _take_log(worker.pid) + (worker.screen.read_text(errors="replace") if worker.screen.exists() else "")
         if keep := os.environ.get(KEEP_VARIABLE):
-            _keep(worker.folder / "output", log, Path(keep), call.code.co_name)
-        if failure:
-            raise raising(diagnosis.explain(call.code, failure, log))
-        if stages.get("all_passes", True):
-            _loops_built.add(call.code)
-        yield Compiled(worker.folder / "output", log)
+            _keep(worker.folder / OUTPUT, log, Path(keep), call.code.co_name)
+        if isinstance(outcome, diagnosis.Failure):
+            raise KernelError(diagnosis.explain(call.code, outcome, log))
+        yield Compiled(worker.folder / OUTPUT, log, *outcome)
 
 
-def _confine_output(skipped_programs: list[str]) -> None:
+def _confine_output() -> None:
     """To the current folder, by relative paths: PyPTO puts them in shell commands unquoted."""
     os.mkdir("bin")
-    for name in skipped_programs:
-        Path("bin", name).symlink_to(shutil.which("true") or "/bin/true")
-    os.environ.update(PATH=f"bin{os.pathsep}{os.environ['PATH']}", TILE_FWK_OUTPUT_DIR="output", PYPTO_HOME="home")
+    # After modelling, PyPTO starts `python3` three times to draw pictures that we never read.
+    Path("bin/python3").symlink_to(shutil.which("true") or "/bin/true")
+    os.environ.update(PATH=f"bin{os.pathsep}{os.environ['PATH']}", TILE_FWK_OUTPUT_DIR=str(OUTPUT), PYPTO_HOME="home")
+
+
+def _standard_headers() -> Path:
+    """PyPTO builds each kernel's loops with g++, which would spend half of a compile's time on reading these."""
+
+    def make(supervisor: Supervisor, target: Path) -> None:
+        registers = ["-mno-sse2", "-mno-sse"] if platform.machine() == "x86_64" else ["-mgeneral-regs-only"]
+        source = "".join(f"#include <{name}>\n" for name in ("stdint.h", "atomic", "cstdint", "vector"))
+        flags = ["-fPIC", "-fno-stack-protector", "-O2", *registers]  # PyPTO's. With others, g++ ignores the file.
+        host_compiler.require_built(host_compiler.compile_source(supervisor, source, target, flags, "c++-header"))
+
+    return builds.kept(f"standard-{host_compiler.identity()}.gch", make)
+
+
+def _offer(precompiled: Path) -> None:
+    """In place of the first header that the loops' source includes."""
+    os.mkdir("include")
+    Path("include/stdint.h.gch").symlink_to(precompiled)
+    os.environ["CPATH"] = os.pathsep.join(filter(None, ["include", os.environ.get("CPATH")]))
 
 
 def log_folder() -> Path:

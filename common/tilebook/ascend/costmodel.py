@@ -22,6 +22,7 @@ class Launch:
     moved: collections.Counter[transfers.Transfer]
     spills: int
     buffer_bytes: int
+    workspace_bytes: int = 0
 
 
 @dataclasses.dataclass
@@ -55,13 +56,13 @@ def model(calls: Sequence[KernelCall], *, timeline: bool = False, memory: int | 
     """On the cores of `chip.current()`. `timeline` keeps the whole trace, which can be large."""
     total = Modelled()
     for call in calls:
-        with compiled(call, memory, model=True) as result:
+        with compiled(call, memory, lambda program: program.schedule(model=True)) as result:
             report = _read(call, result, "stat.report.txt")
             events = json.loads(_read(call, result, "pefetto.trace.json"))["traceEvents"]  # PyPTO's spelling
             code, moved = devicecode.read(result.folder), transfers.read(result.folder)
         spans = _spans(events, total.cycles)
         work_cycles = max((end - total.cycles for *_, end in spans), default=0)
-        total.launches.append(Launch(work_cycles, moved, code.spills, code.buffer_bytes))
+        total.launches.append(Launch(work_cycles, moved, code.spills, code.buffer_bytes, result.outcome))
         total.spans += spans
         total.trace += events if timeline else []
         total.cycles += int(_figure(report, "Total Cycles"))

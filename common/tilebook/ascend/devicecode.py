@@ -15,7 +15,7 @@ _DTYPES = {"float": "fp32", "half": "fp16", "bfloat16_t": "bf16"}
 _TYPE = re.compile(r"using (\w+) = TileTensor<(?:__gm__ )?(\w+), \w+(?:<([\d, ]+)>)?, Hardware::(\w+)>")
 _TILE = re.compile(r"^(\w+TileTensor\w+) (\w+)\((.*)", re.MULTILINE)
 _POINTER = re.compile(r"^(\w+) __\w+__ \*(([A-Z0-9]+)_S\d+_E(\d+)) =", re.MULTILINE)
-_CALL = re.compile(r"^(?:TileOp::)?([A-Z][\w:]*)(?:<(.*?)>)?\((.*)\);$|^(CAN NOT HANDLE OP: [A-Z_0-9]+)", re.MULTILINE)
+CALL = re.compile(r"^(?:TileOp::)?([A-Z][\w:]*)(?:<(.*?)>)?\((.*)\);$|^(CAN NOT HANDLE OP: [A-Z_0-9]+)", re.MULTILINE)
 # The operations of PyPTO's last graph that become no call of a tile operation.
 _SILENT = re.compile(r"VIEW|ASSEMBLE|RESHAPE|\w+_ALLOC|BIND_TENSOR|NOP|HUB|PHASE\d|(CV_)?SYNC_\w+|BAR\.\w+")
 
@@ -59,9 +59,18 @@ class DeviceCode:
         return sum(instruction.operands[0].spilled for instruction in self.instructions if instruction.operands)
 
 
+def sources(folder: Path) -> list[str]:
+    """The text of each kind of task, in a fixed order."""
+    return [path.read_text(errors="replace") for path in sorted(folder.glob("*/kernel_aicore/*.cpp"))]
+
+
+def task_hash(source: str) -> str:
+    return found[1] if (found := re.search(r"funcHash: (\d+)", source)) else ""
+
+
 def read(folder: Path) -> DeviceCode:
     """The code in the output folder of a compile that went through all passes."""
-    tasks = [parse(path.read_text(errors="replace")) for path in sorted(folder.glob("*/kernel_aicore/*.cpp"))]
+    tasks = list(map(parse, sources(folder)))
     instructions = [instruction for task in tasks for instruction in task.instructions]
     return DeviceCode(
         instructions,
@@ -79,9 +88,9 @@ def parse(source: str) -> DeviceCode:
     pointers = _POINTER.findall(source)  # a few older operations take these in place of tiles
     tiles = {name: Operand(_dtype(element), memory) for element, name, memory, _ in pointers}
     tiles |= {name: types[alias]._replace(spilled="GMStackBase" in rest) for alias, name, rest in _TILE.findall(source)}
-    task = found[1] if (found := re.search(r"funcHash: (\d+)", source)) else ""
+    task = task_hash(source)
     instructions: list[Instruction] = []
-    for name, template, arguments, unhandled in _CALL.findall(source):
+    for name, template, arguments, unhandled in CALL.findall(source):
         options = re.findall(r"[\w:.-]+", re.sub(r"LastUse\dDim<[\d, ]*>", "", template))
         operands = tuple(tiles[word] for word in re.findall(r"\w+_\w+", arguments) if word in tiles)
         short = tuple(option.rpartition("::")[2] for option in options)

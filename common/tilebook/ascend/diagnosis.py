@@ -8,7 +8,6 @@ from types import CodeType
 from typing import NamedTuple
 
 from tilebook.ascend.devicecode import DeviceCode
-from tilebook.ascend.rules import Breach
 from tilebook.tiling import chip
 
 _NOT_THE_USERS = ("pypto.", "tilebook.", "contextlib.")
@@ -21,7 +20,6 @@ _HINTS = {
     r"expand one axis": "Broadcast along one axis at a time.",
     r"dtype of input tensors": "Bring both operands to one dtype with pypto.cast.",
     r"[Aa]lign": "Make the tile's last axis a multiple of 32 bytes.",
-    r"out of bounds for storage": "Keep the view inside its tensor, or give it a valid_shape.",
 }
 
 
@@ -37,8 +35,6 @@ class Failure(NamedTuple):
             error = earlier
         node = getattr(error, "node", None)  # the parser's own errors carry the syntax that it refused
         text = str(error) if isinstance(error, RuntimeError) or node else f"{type(error).__name__}: {error}"
-        if interpreted := re.search(r"filename: (.+)\nlineno: (\d+)\n(?s:.*)> = .*\n(.+)", text):
-            return cls(tidy(interpreted[3]), f"{interpreted[1]}:{interpreted[2]}")
         lines = [
             f"{frame.f_code.co_filename}:{line}"
             for frame, line in traceback.walk_tb(error.__traceback__)
@@ -72,12 +68,12 @@ def explain(code: CodeType, failure: Failure, log: str) -> str:
     return f"{place(code, line or _tile_line(code, cause))}: {cause}{hint}{_overflow(log)}"
 
 
-def breaking(code: CodeType, line: str | None, breach: Breach) -> str:
-    """The error for generated code that breaks one of the chip's rules."""
+def at_instruction(code: CodeType, line: str | None, instruction: str, problem: str, fix: str) -> str:
+    """The error for a fault in the generated code."""
     file, _, number = (line or ":0").rpartition(":")
     source = linecache.getline(file, int(number)).strip()
-    problem = f"{place(code, line)}: this becomes {breach.instruction.name} in the device code, and {breach.problem}."
-    return "\n".join(filter(None, [problem, source and f"    {source}", f"Fix: {breach.fix}"]))
+    problem = f"{place(code, line)}: this becomes {instruction} in the device code, and {problem}."
+    return "\n".join(filter(None, [problem, source and f"    {source}", f"Fix: {fix}"]))
 
 
 def spilling(code: CodeType, device: DeviceCode) -> str:

@@ -26,8 +26,6 @@ finally:
     logging.root.removeHandler(_placeholder)
 
 SUPPORTED_VERSION = "0.2.0"
-LAST_PASS = "CodegenPreproc"  # after it the graph is tiled, merged and scheduled, as the chip would run it
-PASS_BEFORE_SCHEDULING = "InferParamIndex"  # tiled and merged, with every valid shape, but no buffers yet
 RUN_LAST_FUNCTION = "_device_run_once_data_from_host"  # in pypto.runtime, for what `with pypto.function` built
 
 Kernel = Any  # what @pypto.frontend.jit returns
@@ -95,46 +93,68 @@ def intercept(handler: Handler, *, all_threads: bool = False) -> Iterator[None]:
 
 
 def library_folder() -> Path:
-    """PyPTO's shared libraries, and the source of its interpreter's arithmetic."""
+    """PyPTO's shared libraries, and the headers that its device code includes."""
     return Path(pypto.__file__).parent / "lib"
 
 
-def compile_on_host(
-    kernel: Kernel,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    *,
-    all_passes: bool = True,
-    interpret: bool = False,
-    model: bool = False,
-    before_scheduling: bool = False,
-) -> None:
-    """Compile one call in SIM mode, leaving the results as files. Only for a worker: it spoils kernel and process."""
-    tensors = split_arguments(kernel, args, kwargs)[0]
-    stage = pypto.CompStage.CODEGEN_INSTRUCTION if all_passes else pypto.CompStage.TENSOR_GRAPH
-    kernel._runtime_options = {**kernel._runtime_options, "run_mode": pypto.RunMode.SIM.value}
-    kernel._host_options = {**(kernel._host_options or {}), "compile_stage": stage}
-    verified = PASS_BEFORE_SCHEDULING if before_scheduling else LAST_PASS
-    kernel._verify_options = {"enable_pass_verify": interpret, "pass_verify_pass_filter": [verified]}
-    # PyPTO's own set-up copies the tensors "from the device", which without CANN gives zeros. It dumps the values
-    # of every argument that has a golden, so each gets one: what it holds does not matter.
-    goldens = [tensor.clone() for tensor in tensors] if interpret else None
-    kernel._setup_verify_data = lambda _: goldens and pypto.set_verify_golden_data(tensors, goldens)
-    run_model = kernel._run_with_cpu
-    if model:
-        _model_cores(chip.current().cube_cores)
+class HostProgram:
+    """A call that PyPTO has compiled in this worker. Its device code is in the output folder."""
 
-    def after_compiling(*launch: Any) -> None:
+    def __init__(self, run: Callable[..., None], tensors: list[Any]) -> None:
+        self._run, self._tensors = run, tensors
+
+    def schedule(self, *, model: bool = False) -> int:
+        """Run the chip's scheduler, which lists the tasks but runs none, and then the cost model if asked.
+
+        Returns the bytes of workspace that a launch takes.
+        """
+        pypto.set_host_options(compile_stage=pypto.CompStage.ALL_COMPLETE)
+        if not model:
+            pypto.config.set_options(runtime_options={"run_mode": pypto.RunMode.NPU.value})
+        self._run(self._tensors, [])
+        # Asking changes the program: it gives temporaries of symbolic shape the room that a launch never gives them.
+        operator = pypto.pypto_impl.OperatorBegin()
+        pypto.pypto_impl.OperatorEnd(operator)
+        return pypto.pypto_impl.GetWorkSpaceSize(operator, entry._pto_to_tensor_data(self._tensors), [])
+
+
+def compile_on_host(
+    kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], then: Callable[[HostProgram], None]
+) -> None:
+    """Compile one call for `chip.current()`, as far as its device code. This spoils the kernel and the process."""
+    kernel._runtime_options = {**kernel._runtime_options, "run_mode": pypto.RunMode.SIM.value}
+    kernel._host_options = {**(kernel._host_options or {}), "compile_stage": pypto.CompStage.CODEGEN_INSTRUCTION}
+    kernel._verify_options = {"enable_pass_verify": False}
+    run = kernel._run_with_cpu
+    kernel._convert_tensors_with_metadata = _as_on_a_chip
+    _model_cores(chip.current().cube_cores)
+
+    def after_compiling(tensors: list[Any], _: list[Any]) -> None:
         del os.environ["ASCEND_HOME_PATH"]  # or the cost model would look for CANN's simulator too
-        if model:
-            pypto.set_host_options(compile_stage=pypto.CompStage.ALL_COMPLETE)
-            run_model(*launch)
+        then(HostProgram(run, tensors))
 
     kernel._run_with_cpu = after_compiling
     # PyPTO writes the device source only if it believes in CANN and pto-isa's headers. At this stage it reads neither.
     Path("cann/include/pto").mkdir(parents=True)
     os.environ["ASCEND_HOME_PATH"] = os.environ["PTO_TILE_LIB_CODE_PATH"] = "cann"
     _vendor_call(kernel, *args, **kwargs)
+
+
+def _as_on_a_chip(tensors: list[Any], annotations: list[Any]) -> list[Any]:
+    """PyPTO's SIM mode takes every tensor for ND, whatever its annotation says, and so would generate other code."""
+    converted = entry.JitCallableWrapper._convert_tensors_with_metadata(tensors, annotations)
+    for index, (tensor, annotation, plain) in enumerate(zip(tensors, annotations, converted, strict=True)):
+        if is_nz(annotation):
+            dynamic = [axis for axis, size in enumerate(plain._base.GetShape()) if size == -1]
+            converted[index] = pypto.from_torch(
+                tensor, annotation.name, dynamic_axis=dynamic, tensor_format=annotation.format, dtype=plain.dtype
+            )
+    return converted
+
+
+def is_nz(annotation: Any) -> bool:
+    """Whether the tensor lies in the chip's blocked format."""
+    return annotation.format == pypto.TileOpFormat.TILEOP_NZ
 
 
 def _model_cores(cube_cores: int) -> None:

@@ -9,16 +9,14 @@ import dataclasses
 import os
 import re
 import signal
-import subprocess
 import sys
-import tempfile
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tilebook.check.progress import Progress
 from tilebook.environment import compiler_files, device_compiler
+from tilebook.environment.supervisor import Supervisor
 from tilebook.report import Row
 from tilebook.runtime.backend import Backend
 
@@ -57,21 +55,22 @@ class SampleProcess:
         return (self.target if self.target.is_dir() else self.target.parent).name
 
     def run(self) -> SampleResult:
-        self._began, self._relayed = time.monotonic(), 0
+        self._relayed = 0
         self._fragile = bool(self.backend and self.backend.fragile)
         with contextlib.ExitStack() as stack:
-            self._scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tilebook-")))
-            self._file, self._stdout, self._stderr = (self._scratch / name for name in ("progress", "out", "err"))
+            self._child = stack.enter_context(Supervisor(self.timeout, grace=GRACE_SECONDS))
+            scratch = self._child.folder
+            self._file, self._stdout, self._stderr = (scratch / name for name in ("progress", "out", "err"))
             self._stdout.touch()
             self._stderr.touch()
             # Processes side by side would each prune the others' files from PyPTO's one home.
-            env = os.environ | {"TMPDIR": str(self._scratch), "PYPTO_HOME": str(self._scratch), **self.environment}
+            env = os.environ | {"TMPDIR": str(scratch), "PYPTO_HOME": str(scratch), **self.environment}
             if self._fragile:
                 self._files = compiler_files.CompilerFiles()
                 stack.callback(self._files.clear)
                 env[compiler_files.VARIABLE] = str(self._files.folder)
             else:
-                env.setdefault("ASCEND_PROCESS_LOG_PATH", str(self._scratch))
+                env.setdefault("ASCEND_PROCESS_LOG_PATH", str(scratch))
             result = None
             while result is None:
                 result = self._attempt(env)
@@ -81,11 +80,11 @@ class SampleProcess:
 
     def _attempt(self, env: Mapping[str, str]) -> SampleResult | None:
         """None if a new process is to go on with the next case."""
-        pid, status = self._run_once(env)
+        status = self._run_once(env)
         progress = Progress.load(self._file)
         failed = any(not row["passed"] for row in progress.rows)
         if (status == 0 and not self.backend) or (progress.finished and status == failed):
-            return SampleResult(self.name, progress.rows, time.monotonic() - self._began, int(failed))
+            return SampleResult(self.name, progress.rows, self._child.elapsed, int(failed))
         if status is None:
             ending = f"timed out after {self.timeout or 0:g} s (--timeout sets the limit)"
         else:
@@ -94,20 +93,20 @@ class SampleProcess:
         if self._fragile and status not in (None, 2) and (progress.running or progress.spoiled):
             if progress.running:
                 progress.rows.append(self._failure(progress.running, f"The process {ending}."))
-            if not (wrong := self._explain(progress, pid, words)):
+            if not (wrong := self._explain(progress, words)):
                 Progress(progress.rows, stderr_offset=self._stderr.stat().st_size).save(self._file)
                 return None
             status, ending, words = 2, "stopped, as no kernel can compile on this box", wrong
         identity = {"op": self.name, "case": "process", "shape": [], "dtype": ""}
         row = self._failure(identity, f"{ending}\n{words}".strip())
-        seconds, status = time.monotonic() - self._began, 2 if status == 2 else 1
+        seconds, status = self._child.elapsed, 2 if status == 2 else 1
         return SampleResult(self.name, [*progress.rows, row], seconds, status, ending, started=self._file.exists())
 
     def _failure(self, case: Row, problem: str) -> Row:
         mode = self.backend.name if self.backend else None
         return case | {"mode": mode, "passed": False, "problem": problem, "notes": []}
 
-    def _explain(self, progress: Progress, pid: int, words: str) -> str | None:
+    def _explain(self, progress: Progress, words: str) -> str | None:
         """Add to the last row what the process could not say itself. Returns the box's own fault, if it has one."""
         row = progress.rows[-1]
         if not _A_COMPILER_FAILED.search(words):
@@ -115,7 +114,7 @@ class SampleProcess:
             return None
         known = "" if progress.running else f"{row['problem']}\n"
         row["problem"] = f"{known}The device compiler failed:\n{words}"
-        if (kept := self._files.keep_last(pid)) and str(kept) not in known:
+        if (kept := self._files.keep_last(self._child.pid)) and str(kept) not in known:
             row["problem"] += f"\nThe source is kept in {kept}"
         return device_compiler.what_is_wrong()
 
@@ -126,27 +125,26 @@ class SampleProcess:
         start = max(0, min(first_error - 5, len(lines) - MOST_QUOTED_LINES))
         return "\n".join(lines[start : start + MOST_QUOTED_LINES])
 
-    def _run_once(self, env: Mapping[str, str]) -> tuple[int, int | None]:
-        """The process's id, and its exit status, which is None if it had to be stopped."""
+    def _run_once(self, env: Mapping[str, str]) -> int | None:
+        """The process's exit status, which is None if it had to be stopped."""
         command = [sys.executable, "-m", "tilebook.cli.sample", f"--sample={self.target}", f"--progress={self._file}"]
         sys.stdout.flush()
         with self._stdout.open("ab") as out, self._stderr.open("ab") as err:
-            process = subprocess.Popen(
+            self._child.spawn(
                 [*command, *self.flags],
                 env=env,
                 stdout=(2 if self.to_stderr else None) if self.live else out,
                 stderr=None if self.live and not self._fragile else err,
-                start_new_session=True,  # so that all that it starts can be ended with it
             )
         try:
-            while not self.stop.is_set() and not (self.timeout and time.monotonic() - self._began > self.timeout):
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    return process.pid, process.wait(0.1)
-                self._relay()
-            return process.pid, None
+            return self._child.wait(self._is_wanted)
         finally:
-            _end(process)
+            self._child.stop()
             self._relay()
+
+    def _is_wanted(self) -> bool:
+        self._relay()
+        return not self.stop.is_set()
 
     def _relay(self) -> None:
         if self.live:
@@ -154,15 +152,3 @@ class SampleProcess:
                 file.seek(self._relayed)
                 self._relayed += sys.stderr.buffer.write(file.read())
             sys.stderr.flush()
-
-
-def _end(process: "subprocess.Popen[bytes]") -> None:
-    try:
-        with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
-            os.killpg(process.pid, signal.SIGTERM)
-            process.wait(GRACE_SECONDS)
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        with contextlib.suppress(subprocess.TimeoutExpired):  # one that is stuck in a driver cannot be killed
-            process.wait(GRACE_SECONDS)

@@ -23,7 +23,7 @@ from tilebook.runtime import backend_for
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTION...] (SCRIPT | -m MODULE) [ARG...]"
     parser.allow_abbrev = False  # or a script's own `--run` would be refused as ambiguous
-    explanation = "emu (the default) runs real sizes; sim uses PyPTO's own compiler and interpreter"
+    explanation = "emu (the default) runs real sizes; sim runs the code that PyPTO generates for the chip"
     options.add_run_mode(parser, ("emu", "sim"), explanation, default="emu")
     add = parser.add_argument
     add("--allow-partial", "--allow_partial", action="store_true", help="accept outputs that are left partly unwritten")

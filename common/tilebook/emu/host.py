@@ -3,10 +3,12 @@
 from typing import Any
 
 from tilebook import moved
-from tilebook.ascend import private, sim
+from tilebook.ascend import diagnosis, private
 from tilebook.ascend.compiler import KernelCall
 from tilebook.emu import outputs, policy
 from tilebook.emu.launch import launch
+from tilebook.errors import KernelError
+from tilebook.softchip import launch as softchip
 
 __getattr__ = moved.names_from(__name__)
 
@@ -22,9 +24,21 @@ def run_kernel(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, 
 
 
 def simulate(call: KernelCall, emulate: private.Handler = run_kernel) -> list[str]:
-    """Run one call in the sim mode, and return its notes. Padding that may reach an output is a fault there."""
-    token = policy.fatal_kinds.set(("padding",))
-    try:
-        return sim.simulate(call, emulate)
-    finally:
-        policy.fatal_kinds.reset(token)
+    """Run one call in the sim mode, and return its warnings. The values and the verdict are the device code's.
+
+    emu goes first, since it names a fault in the source's own terms. Padding that may reach an output is one here.
+    """
+
+    def look_for_faults() -> None:
+        token = policy.fatal_kinds.set(("padding",))
+        try:
+            emulate(call.kernel, call.args, call.kwargs)
+        except KernelError:
+            raise
+        except Exception:  # emu lacks an operation, or the kernel has a mistake that PyPTO will name
+            pass
+        finally:
+            policy.fatal_kinds.reset(token)
+
+    code = softchip.run(call, look_for_faults)
+    return [f"warning: {diagnosis.spilling(call.code, code)}"] if code.spills else []

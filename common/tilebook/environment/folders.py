@@ -1,10 +1,15 @@
 """The user's folders. Nothing is ever written inside the installed package."""
 
 import atexit
+import contextlib
+import errno
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+
+from tilebook.errors import SetupError
 
 
 def cache_folder() -> Path:
@@ -29,6 +34,27 @@ def can_write(folder: str | Path) -> bool:
             return True
     except OSError:
         return False
+
+
+@contextlib.contextmanager
+def naming_a_full_disk(variable: str) -> Iterator[None]:
+    """`variable` is the one that moves what the block writes."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise SetupError(f"The disk is full: {error}. Free some space, or set {variable} to another folder.") from None
+
+
+def require_room(folder: Path, variable: str) -> None:
+    """For after another program has written there. It is tried, since a quota does not show as a lack of space."""
+    with naming_a_full_disk(variable):
+        try:
+            with tempfile.TemporaryFile(dir=folder) as file:
+                file.write(bytes(2**16))
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(folder)) from None
 
 
 def replace_unwritable_pypto_folders() -> None:

@@ -1,4 +1,4 @@
-"""The sim mode: PyPTO's compiler, interpreter and cost model, on the host."""
+"""The sim mode: PyPTO's compiler, scheduler and cost model on the host, and its device code on the software chip."""
 
 import contextlib
 import contextvars
@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 
-from tilebook.ascend import interpreter, private
+from tilebook.ascend import private
 from tilebook.ascend.compiler import KernelCall
 from tilebook.contract.operator import Arguments, Operator
 from tilebook.emu.host import simulate
+from tilebook.environment.host_compiler import require_compiler
 from tilebook.errors import KernelError
 from tilebook.runtime import call
 from tilebook.runtime.estimate import estimate
 from tilebook.runtime.pypto_backend import PyptoBackend
+from tilebook.softchip import launch as softchip
 
 _notes: contextvars.ContextVar[set[str] | None] = contextvars.ContextVar("sim_notes", default=None)
 
@@ -24,11 +26,11 @@ class Sim(PyptoBackend):
 
     def prepare(self) -> tuple[torch.device, str]:
         private.require_supported_version()
-        interpreter.require_compiler()
-        return torch.device("cpu"), f"PyPTO {private.version()}'s compiler and interpreter on the host; no chip"
+        require_compiler()
+        return torch.device("cpu"), f"PyPTO {private.version()}'s device code on a software chip; no NPU"
 
     def build(self) -> None:
-        interpreter.library()
+        softchip.prepare()
 
     def scope(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
         return private.intercept(_simulate)

@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from tilebook.ascend.worker import Worker, available_memory
+from tilebook.ascend.worker import Worker
+from tilebook.environment.processes import available_memory
 from tilebook.errors import TilebookError
 from tilebook.tiling.choice import Request
 from tilebook.tune import moves

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tilebook.ascend import interpreter
 from tilebook.environment import cann, device_compiler, imports
 from tilebook.environment.devices import select_npu
 from tilebook.environment.folders import cache_folder, can_write
+from tilebook.environment.host_compiler import OLDEST_COMPILER, require_compiler
 from tilebook.errors import SetupError
 from tilebook.tiling import store
 
@@ -61,12 +61,11 @@ def pypto_release() -> str:
 
 
 def compiler() -> str:
-    path = interpreter.require_compiler()
+    path = require_compiler()
     version = subprocess.run([path, "-dumpfullversion", "-dumpversion"], capture_output=True, text=True).stdout.strip()
-    _, oldest = interpreter.language(imports.installed_version("torch") or "")
-    if imports.release(version) < imports.release(oldest):
+    if imports.release(version) < imports.release(OLDEST_COMPILER):
         raise SetupError(
-            f"{path} is version {version or 'unknown'}, and torch's headers need {oldest} or later. "
+            f"{path} is version {version or 'unknown'}, and the software chip needs {OLDEST_COMPILER} or later. "
             "Put a newer g++ first on PATH."
         )
     return f"{version}, {path}"
@@ -74,15 +73,9 @@ def compiler() -> str:
 
 def cache() -> str:
     folder = cache_folder()
-    if "torch" in sys.modules and (version := imports.installed_version("pypto")):
-        if interpreter.library_path(sys.modules["torch"].__version__, version).is_file():
-            return f"{folder}; PyPTO's interpreter is built"
-        found = f"{folder}; the first sim run builds PyPTO's interpreter there, in about a minute"
-    else:
-        found = str(folder)
     if not can_write(folder):
         raise SetupError(f"Cannot write {folder}. Set TILEBOOK_CACHE_DIR, or HOME, to a writable folder.")
-    return found
+    return str(folder)
 
 
 def tilings() -> str:

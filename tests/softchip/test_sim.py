@@ -1,4 +1,4 @@
-"""PyPTO's compiler in a worker: plain errors, one verdict at any size, and no litter."""
+"""A call in the sim mode: plain errors, the device code's values, and no litter."""
 
 import collections
 import inspect
@@ -12,10 +12,13 @@ import torch
 
 pypto = pytest.importorskip("pypto")
 
-from tilebook.ascend import compiler, devicecode, interpreter, sim, verifier  # noqa: E402
-from tilebook.ascend.compiler import Compiled, KernelCall  # noqa: E402
-from tilebook.emu.host import host_kernels, simulate  # noqa: E402
-from tilebook.errors import KernelError, SetupError, UnsupportedError  # noqa: E402
+from emu.support import on_chip  # noqa: E402
+from tilebook import emu  # noqa: E402
+from tilebook.ascend.compiler import KernelCall  # noqa: E402
+from tilebook.emu import host_kernels  # noqa: E402
+from tilebook.emu.host import simulate  # noqa: E402
+from tilebook.errors import KernelError, SetupError  # noqa: E402
+from tilebook.softchip import launch  # noqa: E402
 
 
 @pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
@@ -28,8 +31,6 @@ def kernel(x: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]), out: pypto.Tensor([py
             block = block + pypto.cast(block, pypto.DT_FP16)  # dtypes
         if fault == "two_axes":
             block = block + pypto.view(x, [1, 1], [0, 0])  # two_axes
-        if fault == "past_end":
-            block = pypto.view(x, [64, width], [row + 500, 0], valid_shape=[64, width])  # past_end
         if fault == "syntax":
             while rows:  # syntax
                 pass
@@ -51,15 +52,14 @@ def tensors():
         ("too_big", "exceeds MEM_UB size [196608]. Make the vector tile smaller"),
         ("dtypes", "pypto.cast"),
         ("two_axes", "Broadcast along one axis at a time"),
-        ("past_end", "Keep the view inside its tensor"),
         ("syntax", "While is not supported"),
     ],
 )
 def test_a_compile_error_is_one_line_with_the_cause_and_the_place(fault, cause, capfd):
-    interpreter.library()  # the first build on a machine says so
+    launch.prepare()  # the first build on a machine says so
     capfd.readouterr()
     with pytest.raises(KernelError) as caught:
-        sim.run_kernel(kernel, (*tensors(), fault), {})
+        on_chip(kernel, *tensors(), fault)
     message = str(caught.value)
     assert cause in message and "\n" not in message and ".so" not in message
     # PyPTO gives no line for a broadcast. In the sim mode, emu finds it first.
@@ -74,8 +74,8 @@ def test_a_failed_compile_spoils_no_later_one_and_nothing_is_left_behind(tmp_pat
     x, out = tensors()
     before = x.clone()
     with pytest.raises(KernelError):
-        sim.run_kernel(kernel, (x, out, "dtypes"), {})
-    sim.run_kernel(kernel, (x, out), {"fault": ""})
+        on_chip(kernel, x, out, "dtypes")
+    on_chip(kernel, x, out, fault="")
     assert torch.equal(out, 2 * before) and torch.equal(x, before)
     assert list(tmp_path.iterdir()) == []
     assert capfd.readouterr() == ("", "")
@@ -84,14 +84,13 @@ def test_a_failed_compile_spoils_no_later_one_and_nothing_is_left_behind(tmp_pat
 def test_sim_works_in_a_process_that_has_used_the_profiler():
     with torch.profiler.profile():
         x, out = tensors()
-    sim.run_kernel(kernel, (x, out, ""), {})
+    on_chip(kernel, x, out, "")
     assert torch.equal(out, 2 * x)
 
 
 def test_the_compilers_files_are_kept_on_request(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEBOOK_KEEP_OUTPUT", str(tmp_path / "kept"))
-    monkeypatch.setattr(sim, "_passed", {})
-    sim.run_kernel(kernel, (*tensors(), ""), {})
+    on_chip(kernel, *tensors(), "")
     assert list(tmp_path.glob("kept/kernel-*/output_*/program.json"))
     assert list(tmp_path.glob("kept/kernel-*/output_*/kernel_aicore/*.cpp"))
 
@@ -108,10 +107,10 @@ def loses_its_tail(x: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC]), out: pypto.T
 
 def test_a_graph_that_is_wrong_only_after_tiling_fails():
     arguments = torch.ones(1, 64), torch.zeros(1, 100)
-    sim.interpret(loses_its_tail, arguments, {})
+    emu.run_kernel(loses_its_tail, arguments, {})
     assert (arguments[1] == 3).all()
-    with pytest.raises(KernelError, match="after tiling"):
-        sim.run_kernel(loses_its_tail, arguments, {})
+    with pytest.raises(KernelError, match="past the end of `out`"):
+        on_chip(loses_its_tail, *arguments)
 
 
 def test_a_spilled_tile_of_unaligned_width_is_no_failure():
@@ -119,26 +118,10 @@ def test_a_spilled_tile_of_unaligned_width_is_no_failure():
     assert "spills" in note
 
 
-@pytest.mark.parametrize(("verdicts", "message"), [((), "no verdict"), (("PASS", "FAILED", "PASS"), "other values")])
-def test_silence_or_one_failed_verdict_is_no_pass(tmp_path, verdicts, message):
-    log = "".join(f"f_Pass_36_CodegenPreproc Verify for 1 data view list index 0 result {v}\n" for v in verdicts)
-    (folder := tmp_path / "output" / "verify_0").mkdir(parents=True)
-    (folder / "verify_exception.log").write_text(log)
-    call = KernelCall(kernel, (*tensors(), ""), {})
-    with pytest.raises(KernelError, match=message):
-        verifier.require_agreement(call, Compiled(tmp_path, ""), devicecode.read(tmp_path))
-
-
-def test_a_shape_too_big_for_the_interpreter_is_refused_before_any_compile(monkeypatch):
-    monkeypatch.delattr(os, "fork")
-    with pytest.raises(UnsupportedError, match="--run_mode emu"):
-        sim.run_kernel(kernel, (torch.empty(4096, 1024), torch.empty(4096, 1024), ""), {})
-
-
 def test_a_missing_compiler_is_named(monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(SetupError, match=r"apt-get install g\+\+"):
-        sim.run_kernel(kernel, (*tensors(), ""), {})
+        on_chip(kernel, *tensors(), "")
 
 
 def simulated(function, *arguments):
@@ -146,12 +129,9 @@ def simulated(function, *arguments):
     return simulate(KernelCall(function, arguments, {}))
 
 
-@pytest.fixture(params=["interpreted", "too_big"])
-def any_size(request, monkeypatch):
-    monkeypatch.setattr(sim, "_passed", {})
-    monkeypatch.setattr(sim, "_recent", collections.deque())
-    if request.param == "too_big":
-        monkeypatch.setattr(sim, "INTERPRETER_ELEMENTS", 0)
+@pytest.fixture(autouse=True)
+def no_earlier_launch(monkeypatch):
+    monkeypatch.setattr(launch, "_recent", collections.deque())
 
 
 @pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
@@ -185,7 +165,7 @@ def blocks(x: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]), out: pypto.Tensor([py
 @pytest.mark.parametrize(
     ("habit", "words"), [("race", "[overlap]"), ("padding", "[padding]"), ("int8", "Fix: go through fp16.")]
 )
-def test_a_wrong_kernel_fails_by_line_at_any_size(any_size, habit, words):
+def test_a_wrong_kernel_fails_by_line(habit, words):
     with pytest.raises(KernelError) as caught:
         simulated(blocks, torch.randn(20, 32), torch.zeros(20, 32), habit)
     assert str(caught.value).startswith(f"{__file__}:{line_marked(habit)}: ") and words in str(caught.value)
@@ -197,13 +177,13 @@ def test_a_wrong_kernel_fails_by_line_at_any_size(any_size, habit, words):
     [
         ("tail_first", lambda x: x + 1),
         ("truncate", torch.trunc),
+        ("sign", torch.sign),
         ("row_number", lambda x: x + torch.arange(20)[:, None] // 8 * 8),
     ],
 )
-def test_where_the_interpreter_is_unlike_the_chip_the_values_are_the_same_at_any_size(any_size, habit, expected):
+def test_the_values_are_the_chips(habit, expected):
     x, out = 4 * torch.randn(20, 32), torch.zeros(20, 32)
-    (note,) = simulated(blocks, x, out, habit)
-    assert torch.equal(out, expected(x)) and "values from emu" in note
+    assert simulated(blocks, x, out, habit) == [] and torch.equal(out, expected(x))
 
 
 def test_a_call_compiles_once_whatever_its_outputs_held_but_new_inputs_get_new_values(monkeypatch):
@@ -218,15 +198,22 @@ def test_a_call_compiles_once_whatever_its_outputs_held_but_new_inputs_get_new_v
     assert torch.equal(out, 2 * (x + 1)) and len(forks) == 2
 
 
-def test_an_operation_that_the_interpreter_lacks_after_tiling_is_a_note_and_no_failure():
-    x, out = torch.randn(20, 32), torch.zeros(20, 32)
-    (note,) = simulated(blocks, x, out, "sign")
-    assert torch.equal(out, x.sign()) and "not checked" in note and "SIGN" in note
+def test_nothing_that_emu_wrote_stays():
+    x, out, untouched = torch.randn(22, 32), torch.zeros(30, 32), torch.zeros(8, 32)
+    simulate(KernelCall(blocks, (x, out, ""), {}), emulate=lambda *_: out.fill_(7))
+    assert torch.equal(out, torch.cat([2 * x, untouched]))
 
 
-def test_the_values_are_the_interpreters_and_not_emus():
+def test_a_repeated_call_keeps_what_it_does_not_write():
+    x = torch.randn(22, 32)
+    for prefill in 1.0, 2.0:
+        on_chip(blocks, x, out := torch.full((30, 32), prefill), "")
+        assert torch.equal(out[:22], 2 * x) and (out[22:] == prefill).all()
+
+
+def test_a_call_that_emu_cannot_follow_is_judged_by_its_device_code():
     x, out = torch.randn(22, 32), torch.zeros(22, 32)
-    sim.simulate(KernelCall(blocks, (x, out, ""), {}), emulate=lambda *_: out.fill_(7))
+    assert simulate(KernelCall(blocks, (x, out, ""), {}), emulate=lambda *_: 1 / 0) == []
     assert torch.equal(out, 2 * x)
 
 
@@ -290,6 +277,5 @@ def test_an_overflow_gives_its_figures():
 def test_a_space_in_the_temporary_folder_fails_no_kernel(tmp_path, monkeypatch):
     (folder := tmp_path / "a b;c").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    monkeypatch.setattr(compiler, "_loops_built", set())
     x, out = torch.randn(23, 32), torch.zeros(23, 32)
     assert simulated(blocks, x, out, "") == [] and torch.equal(out, 2 * x)

@@ -1,0 +1,111 @@
+// The tile instructions, under the names and at the path that PyPTO's headers expect. Each calls the library.
+#pragma once
+#include "tiles.h"
+
+#define PTO_INST inline
+
+namespace pto {
+
+using In = const chip::Tile &;
+using Memory = const chip::Global &;
+using chip::Op;
+
+// Addresses, loads and stores.
+template <class = void> void TASSIGN(chip::Tile &tile, uint64_t address) { tile.address = address; }
+inline void TASSIGN(chip::Global &tensor, const void *address) { tensor.address = (uint64_t)address; }
+inline void TLOAD(In dst, Memory src) { chip::load(dst, src); }
+template <class = void, class = void, AtomicType atomic = AtomicType::AtomicNone,
+          ReluPreMode relu = ReluPreMode::NoRelu>
+void TSTORE(Memory dst, In src, uint64_t scale = 0) {
+    chip::store(dst, src, atomic == AtomicType::AtomicAdd, {relu != ReluPreMode::NoRelu, scale});
+}
+template <class, class, class, AtomicType atomic, ReluPreMode relu>
+void TSTORE_FP(Memory dst, In src, In scales) {
+    chip::store(dst, src, atomic == AtomicType::AtomicAdd, {relu != ReluPreMode::NoRelu, 0, &scales});
+}
+
+// Arithmetic. A scalar is first rounded to the tile's type.
+#define UNARY(name, op) inline void name(In dst, In src) { chip::unary(Op::op, dst, src); }
+#define BINARY(name, how, op) inline void name(In dst, In a, In b) { chip::how(Op::op, dst, a, b); }
+#define SCALAR(name, op)                \
+    template <class T, class... Scratch> \
+    void name(In dst, const T &src, typename T::DType x, Scratch...) { chip::with_scalar(Op::op, dst, src, x); }
+#define ELEMENTWISE(NAME, op) BINARY(T##NAME, binary, op) SCALAR(T##NAME##S, op)
+#define ARITHMETIC(NAME, op) ELEMENTWISE(NAME, op) BINARY(TROWEXPAND##NAME, with_column, op)
+#define REDUCTION(NAME, op)                                                             \
+    inline void TROW##NAME(In dst, In src, In) { chip::reduce_rows(Op::op, dst, src); } \
+    template <class... Scratch>                                                         \
+    void TCOL##NAME(In dst, In src, Scratch...) { chip::reduce_columns(Op::op, dst, src); }
+
+UNARY(TABS, Abs) UNARY(TEXP, Exp) UNARY(TLOG, Log) UNARY(TNOT, Not)
+UNARY(TSQRT, Sqrt) UNARY(TRSQRT, Rsqrt) UNARY(TRECIP, Recip)
+ARITHMETIC(ADD, Add) ARITHMETIC(SUB, Sub) ARITHMETIC(MUL, Mul) ARITHMETIC(DIV, Div)
+ARITHMETIC(MAX, Max) ARITHMETIC(MIN, Min)
+ELEMENTWISE(REM, Remainder) ELEMENTWISE(FMOD, Fmod) ELEMENTWISE(SHL, Shl) ELEMENTWISE(SHR, Shr)
+ELEMENTWISE(AND, And) ELEMENTWISE(OR, Or) SCALAR(TXORS, Xor) SCALAR(TLRELU, LeakyRelu)
+REDUCTION(SUM, Add) REDUCTION(PROD, Mul) REDUCTION(MAX, Max) REDUCTION(MIN, Min)
+BINARY(TPARTADD, partial, Add) BINARY(TPARTMUL, partial, Mul)
+BINARY(TPARTMAX, partial, Max) BINARY(TPARTMIN, partial, Min)
+inline void TXOR(In dst, In a, In b, In) { chip::binary(Op::Xor, dst, a, b); }
+inline void TPRELU(In dst, In a, In slopes, In) { chip::binary(Op::LeakyRelu, dst, a, slopes); }
+inline void TROWEXPANDEXPDIF(In dst, In a, In column) { chip::with_column(Op::Sub, dst, a, column), TEXP(dst, dst); }
+inline void TCOLEXPANDEXPDIF(In dst, In a, In row) { chip::with_row(Op::Sub, dst, a, row), TEXP(dst, dst); }
+inline void TCVT(In dst, In src, RoundMode mode, SaturationMode saturate = SaturationMode::OFF) {
+    chip::convert(dst, src, mode, saturate == SaturationMode::ON);
+}
+inline void TCMP(In dst, In a, In b, CmpMode mode) { chip::compare(mode, dst, a, &b, 0); }
+template <class T>
+void TCMPS(In dst, const T &a, typename T::DType x, CmpMode mode) { chip::compare(mode, dst, a, nullptr, x); }
+
+// Filling and moving.
+template <class T> void TEXPANDS(const T &dst, typename T::DType x) { chip::fill(dst, x); }
+template <class T, class, int descending>
+void TCI(In dst, double start) { chip::count_from(dst, start, descending ? -1 : 1); }
+template <class, int upper> void TTRI(In dst, int diagonal) { chip::triangle(dst, upper, diagonal); }
+template <class = void, class = void, AccToVecMode = AccToVecMode::SingleModeVec0>
+void TMOV(In dst, In src) { chip::move(dst, src); }
+inline void TROWEXPAND(In dst, In src) { chip::repeat_column(dst, src); }
+inline void TCOLEXPAND(In dst, In src) { chip::repeat_row(dst, src); }
+inline void TTRANS(In dst, In src, In) { chip::transpose(dst, src); }
+inline void TFILLPAD(In dst, In src) { chip::fill_pad(dst, src); }
+inline void TFILLPAD_EXPAND(In dst, In src) { chip::fill_pad(dst, src); }
+inline void TSEL(In dst, In bits, In a, In b, In) { chip::select(dst, bits, a, b); }
+template <class, class, MaskPattern pattern> void TGATHER(In dst, In src) { chip::pick(pattern, dst, src); }
+inline void TGATHER(In dst, In src, In index, In) { chip::gather(dst, src, index); }
+inline void TSCATTER(In dst, In src, In index) { chip::scatter(dst, src, index); }
+
+// Sorting. PyPTO names the tiles' types in the template arguments.
+inline void TSORT32(In dst, In src, In index, In) { chip::sort_32(dst, src, index); }
+inline void TMRGSORT(In dst, In src, int run) { chip::merge_runs(dst, src, run); }
+template <class... Lists>
+void merge(In dst, In scratch, const Lists &...each) {
+    chip::Tile lists[] = {each...};
+    chip::merge_lists(dst, scratch, lists, sizeof...(each));
+}
+template <class, class, class, class, bool>
+void TMRGSORT(In dst, MrgSortExecutedNumList &, In scratch, In a, In b) { merge(dst, scratch, a, b); }
+template <class, class, class, class, class, bool>
+void TMRGSORT(In dst, MrgSortExecutedNumList &, In scratch, In a, In b, In c) { merge(dst, scratch, a, b, c); }
+template <class, class, class, class, class, class, bool>
+void TMRGSORT(In dst, MrgSortExecutedNumList &, In scratch, In a, In b, In c, In d) { merge(dst, scratch, a, b, c, d); }
+
+// The cube.
+#define WINDOW(name, how)                                                      \
+    template <class = void, class = void, ReluPreMode relu = ReluPreMode::NoRelu> \
+    void name(In dst, In src, int row, int col) {                              \
+        chip::how(dst, src, row, col, {relu != ReluPreMode::NoRelu});          \
+    }                                                                          \
+    template <class, class, ReluPreMode relu>                                  \
+    void name(In dst, In src, uint64_t scale, int row, int col) {              \
+        chip::how(dst, src, row, col, {relu != ReluPreMode::NoRelu, scale});   \
+    }                                                                          \
+    template <class, class, class, ReluPreMode relu>                           \
+    void name##_FP(In dst, In src, In scales, int row, int col) {              \
+        chip::how(dst, src, row, col, {relu != ReluPreMode::NoRelu, 0, &scales}); \
+    }
+WINDOW(TEXTRACT, extract) WINDOW(TINSERT, insert)
+inline void TMATMUL(In c, In a, In b) { chip::matmul(c, a, b, nullptr, false); }
+inline void TMATMUL_ACC(In c, In, In a, In b) { chip::matmul(c, a, b, nullptr, true); }
+inline void TMATMUL_BIAS(In c, In a, In b, In bias) { chip::matmul(c, a, b, &bias, false); }
+
+}  // namespace pto
