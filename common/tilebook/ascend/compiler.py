@@ -52,6 +52,7 @@ def compiled(
 ) -> Iterator[Compiled]:
     """Compile `call`, and run `then` in the same worker, whose folder holds OUTPUT. That lasts until the block ends."""
     private.require_supported_version()
+    host_compiler.require_compiler()
     standard_headers = _standard_headers()
 
     def job() -> Any:

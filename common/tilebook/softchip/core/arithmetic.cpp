@@ -74,6 +74,8 @@ static void make_exact(Row &values, Span from, Type to, bool saturate) {
 void convert(const Tile &dst, const Tile &src, Round mode, bool saturate) {  // by dst
     issue(V);
     Type from = src.form->type, to = dst.form->type;
+    bool has_mode = mode != Round::CAST_NONE && (mode != Round::CAST_ODD || (from == Type::F32 && to == Type::F16));
+    if (!has_mode) mode = is_float(to) ? Round::CAST_RINT : Round::CAST_TRUNC;
     bool may_wrap = size_of(to) <= 2 || from == Type::I64;
     for (int r = 0; r < dst.rows; r++) {
         Row values = read_row(src, r, dst.cols);

@@ -44,6 +44,8 @@ template <TileType buffer, class T, int H, int W, BLayout outer = BLayout::RowMa
 struct Tile : chip::Tile {
     using DType = T;
     static constexpr int Rows = H, Cols = W;
+    static constexpr TileType Loc = buffer;
+    static constexpr bool isRowMajor = outer == BLayout::RowMajor;
     static constexpr int RowStride = outer == BLayout::RowMajor ? W : 1;
     static constexpr int ColStride = outer == BLayout::RowMajor ? 1 : H;
     static constexpr chip::Form FORM = {
