@@ -8,11 +8,13 @@ from typing import NoReturn
 
 from tilebook import moved
 from tilebook.contract.loading import adopt_script
+from tilebook.legacy.profilers import adopt_profiled_script
 
 __version__ = "0.1.0"
 
 sys.meta_path.append(moved.Finder())
-adopt_script()
+adopt_script(vars(sys.modules["__main__"]))
+adopt_profiled_script()
 
 
 def main(kernel_file: str) -> NoReturn:

@@ -7,6 +7,7 @@ import pypto
 import torch
 
 from tilebook.errors import UnsupportedError
+from tilebook.legacy.tiles import not_before
 from tilebook.tiling import chip
 from tilebook.tiling.boxes import Box, as_boxes
 from tilebook.tiling.choice import tunable
@@ -28,7 +29,7 @@ __all__ = [
     "as_matrices", "as_rows", "assemble_in_order", "ceil_div", "chip", "cube_depths", "cube_tile_fits", "cube_tilings",
     "cut_box", "depth_block", "from_fp32", "gelu", "in_memory_order", "merge_tiles", "not_before", "on_each_row",
     "round_up", "split_rows", "spread_box", "spread_elements", "spread_flat", "spread_matmul", "spread_rows",
-    "sum_levels", "sum_rows", "summed_into", "to_fp32", "tunable", "waves",
+    "sum_levels", "sum_rows", "summed_into", "to_fp32", "tunable", "wait_for", "waves",
 ]  # fmt: skip
 
 _SUMMED_ROWS, _SUMMED_COLUMNS = 128, 128  # the largest tile that sum takes
@@ -56,12 +57,14 @@ def merge_tiles(count: int) -> None:
     pypto.set_pass_options(vec_nbuffer_setting={-2: 1, -1: count})  # without the key -2, nothing merges
 
 
-def not_before(last: pypto.Tensor, value: pypto.Tensor) -> pypto.Tensor:
-    """`value`, made to wait for `last`. It is NaN where that is not finite.
+def wait_for(last: pypto.Tensor, value: pypto.Tensor) -> pypto.Tensor:
+    """`value`, unchanged, but made only after `last`, so that nothing spills. `last` may hold inf and NaN.
 
     In a task with several results PyPTO makes the cheapest first, for all tiles, which then spill until the others.
+    `value` is fp32 or int32. `last` is fp32, of the same shape or, for less work, a column.
     """
-    return value + last * 0.0
+    zero = pypto.cast(last, pypto.DT_INT32) * 0  # as an integer, since inf * 0.0 is NaN
+    return value - (zero if value.dtype == pypto.DT_INT32 else pypto.cast(zero, value.dtype))
 
 
 def gelu(x: pypto.Tensor) -> pypto.Tensor:
@@ -102,7 +105,10 @@ def sum_rows(partials: pypto.Tensor, out: pypto.Tensor, levels: int) -> None:
     pypto.set_vec_tile_shapes(*shape)
     for level in range(levels):
         down = pypto.ceildiv(rows, shape[0])
-        sums = out if level == levels - 1 else pypto.tensor([down, width], pypto.DT_FP32)
+        # PyPTO 0.2.0 gives all temporaries of symbolic shape one address, so these have a fixed one.
+        # The first of three or more levels would then be too large, so it alone follows the input.
+        most = down if level == 0 and levels > 2 else _SUMMED_ROWS ** (levels - 1 - level)
+        sums = out if level == levels - 1 else pypto.tensor([most, width], pypto.DT_FP32)
         for block in pypto.loop(down * across, name=f"sum_{level}", idx_name=f"at_{level}", submit_before_loop=True):
             row, column = block // across, block % across * shape[1]
             valid = [pypto.min(rows - row * shape[0], shape[0]), pypto.min(width - column, shape[1])]

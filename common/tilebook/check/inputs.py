@@ -15,6 +15,10 @@ from tilebook.runtime import call
 _BYTES_PER_ELEMENT = 24
 
 
+class CaseError(SetupError):
+    """A case does not fit the spec's example."""
+
+
 def arguments_for(
     operator: Operator, case: Case, dtype: torch.dtype, device: torch.device, mode: str | None = None
 ) -> Arguments:
@@ -32,8 +36,8 @@ def arguments_for(
         return operator.arguments(case, dtype, device)
     except TilebookError:
         raise
-    except (RuntimeError, ValueError, TypeError, IndexError, MemoryError) as error:
-        raise SetupError(f"Cannot make {inputs}: {str(error).splitlines()[0]}") from None
+    except (RuntimeError, ValueError, TypeError, LookupError, MemoryError) as error:
+        raise CaseError(f"Cannot make {inputs}: {str(error).splitlines()[0]}") from None
 
 
 def is_out_of_memory(error: Exception) -> bool:

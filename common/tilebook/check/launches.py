@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from tilebook.check.dry_run import ZeroedScratch
 from tilebook.check.verify import PREFILLS, Attempt, Judge, Verdict, same_bits
 from tilebook.errors import KernelError
 from tilebook.runtime import backend_for, call
@@ -21,10 +21,13 @@ def examine(judge: Judge, mode: str, at_length: bool) -> tuple[Verdict, Attempt]
     """The verdict on everything, and one attempt. `at_length` also compiles the tiling of the largest calls."""
     backend = backend_for(mode)
     dry = None
-    with backend.kernels_off() as kernels, _ZeroedScratch(), contextlib.suppress(Exception):
+    with backend.kernels_off() as kernels, ZeroedScratch(), contextlib.suppress(Exception):
         dry = judge.attempt(PREFILLS[0])  # whatever goes wrong here, the real launch shows it
     with choice.observed() as requests:
-        attempts = [judge.attempt(prefill) for prefill in PREFILLS]
+        attempts = [judge.attempt(PREFILLS[0])]
+        # sim is slow and always gives the same bits, so it runs again only to tell what was never written.
+        if mode != "sim" or attempts[0].holds_prefill():
+            attempts.append(judge.attempt(PREFILLS[1]))
     verdict = judge.verdict(*attempts)
     if verdict.passed and dry:
         verdict.problem = _not_from_a_kernel(judge, mode, dry, attempts[0], len(kernels))
@@ -57,7 +60,7 @@ def _uses_a_library(judge: Judge, mode: str) -> bool:
     backend, operator = backend_for(mode), judge.operator
     if not backend.cuda or not (cases := [case for case in operator.cases if case.runs_on(cuda=True)]):
         return False
-    with backend.kernels_off() as kernels, _ZeroedScratch():
+    with backend.kernels_off() as kernels, ZeroedScratch():
         call.call(operator, operator.arguments(cases[0], cases[0].dtypes[0], judge.device), mode)
     return bool(kernels)
 
@@ -65,14 +68,6 @@ def _uses_a_library(judge: Judge, mode: str) -> bool:
 def _is_varied(tensor: Tensor) -> bool:
     values = tensor.flatten()[:4096].double()
     return len(values[values.isfinite()].unique()) > 2
-
-
-class _ZeroedScratch(TorchFunctionMode):
-    """With the kernels off nothing fills a launch's scratch tensors, which could hold old results or wild indices."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        return result.zero_() if "empty" in getattr(func, "__name__", "") else result
 
 
 def _production(tunable: choice.Tunable[Any], problem: choice.Problem) -> Any:

@@ -2,19 +2,19 @@
 
 import traceback
 import warnings
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from tilebook.check.inputs import arguments_for, is_out_of_memory
-from tilebook.check.launches import examine
-from tilebook.check.verify import PREFILLS, Judge, Verdict, verify
-from tilebook.contract import catalog
-from tilebook.contract.backward import Gradients, gradients_of
+from tilebook.check import dry_run
+from tilebook.check.inputs import CaseError, arguments_for, is_out_of_memory
+from tilebook.check.passes import check_plain_and_fast
+from tilebook.check.standard import StandardCase
+from tilebook.check.verify import Judge, Verdict
+from tilebook.contract import catalog, layout
 from tilebook.contract.dtypes import dtype_name, shape_name
-from tilebook.contract.operator import Arguments, Case, Operator
-from tilebook.errors import KernelError, SetupError, TilebookError
+from tilebook.contract.operator import Case, Operator
+from tilebook.errors import ArgumentError, KernelError, SetupError, TilebookError, UnsupportedError
 from tilebook.report import Row
 from tilebook.runtime import backend_for
 
@@ -31,84 +31,66 @@ def check(
     *,
     gradients: bool = True,
     compiled: bool = True,
+    seen: set[object] | None = None,
 ) -> Row:
     """A wrong or broken kernel gives a failed row; bad usage or set-up raises.
 
     `model` adds what takes seconds: sim's modelled time, and a compile of the tiling that the largest calls use.
-    Without `compiled`, a mode that has a quicker stand-in uses it.
+    Without `compiled`, a mode that has a quicker stand-in uses it, unless the case launches a kernel that is not in
+    `seen`. That set grows by the kernels that the mode itself has run.
     """
     row: Row = {"op": operator.name, "case": case.name, "shape": list(case.shape), "dtype": dtype_name(dtype)}
-    used = mode if compiled else backend_for(mode).rehearsal or mode
-    backend, outputs = backend_for(used), []
-    with warnings.catch_warnings(record=True) as caught, backend.notes() as notes:
+    stand_in = backend_for(mode).rehearsal or mode
+    used, kernels, gradients = mode if compiled else stand_in, None, gradients and case.check_gradients
+    verdict, notes = Verdict(None, {}), set[str]()
+    with warnings.catch_warnings(record=True) as caught:
         try:
             arguments = arguments_for(operator, case, dtype, device, used)
             row["shape"] = row["shape"] or next((list(v.shape) for v in arguments if isinstance(v, Tensor)), [])
-            judge = Judge(operator, arguments, used)
-            verdict, attempt = examine(judge, used, at_length=model)
-            row, outputs = row | verdict.figures, verdict.outputs
-            if verdict.passed and gradients and case.check_gradients and (backward := gradients_of(operator)):
-                verdict = _check_gradients(backward, judge, attempt.outputs, used, notes)
-                outputs += verdict.outputs
-            problem = verdict.problem
+            judge = Judge(operator, arguments, mode)
+            if stand_in != mode:
+                kernels = dry_run.kernels_of(judge, stand_in, gradients)
+                if seen is not None and (compiled or not kernels <= seen):
+                    used = mode
+                    seen |= kernels
+            judge.mode = used
+            verdict = check_plain_and_fast(judge, used, model, gradients, notes)
             if verdict.passed:
-                row |= backend.measure(operator, arguments, at_length=model)
-        except KernelError as error:
-            problem = str(error)
-        except TilebookError:
-            raise
+                with backend_for(used).notes() as said:
+                    row |= backend_for(used).measure(operator, arguments, at_length=model)
+                notes |= said
         except Exception as error:
-            if is_out_of_memory(error):
-                raise SetupError(
-                    f"Out of memory in the check of {operator.name} {shape_name(case.shape)}. Use a smaller shape."
-                ) from None
-            problem = traceback.format_exc()  # a bug in the sample's own Python
+            is_refusal = isinstance(error, ArgumentError | UnsupportedError) and not isinstance(error, SetupError)
+            if isinstance(case, StandardCase) and is_refusal:
+                notes.add(f"refused: {error}")  # clearly, which is an operator's right
+                kernels = set()
+            else:
+                verdict.problem = _problem(error, operator, case)
     notes |= {f"warning: {w.message}" for w in caught if w.category.__module__.startswith("tilebook")}
-    notes |= {f"in {used} only"} if used != mode else set()
-    outputs = [output | {"dtype": dtype_name(output["dtype"])} for output in outputs]
+    notes |= {f"in {used} only"} if used != mode and kernels != set() else set()
+    row |= {"device_code": used == mode and bool(kernels)} if mode == "sim" else {}
     return row | {
+        **verdict.figures,
         "mode": mode,
-        "outputs": outputs,
-        "passed": problem is None,
-        "problem": problem,
+        "outputs": [output | {"dtype": dtype_name(output["dtype"])} for output in verdict.outputs],
+        "passed": verdict.passed,
+        "problem": verdict.problem,
         "notes": sorted(notes),
     }
 
 
-def _check_gradients(
-    backward: Gradients, forward: Judge, outputs: Sequence[Tensor], mode: str, notes: set[str]
-) -> Verdict:
-    arguments, formula = forward.arguments, backward.forward.backward
-    if not backward.needed(arguments):
-        return Verdict(None, {})
-    for got, wanted in zip(outputs, forward.references, strict=True):
-        if not wanted.is_floating_point() and not torch.equal(forward.comparable(got).long(), wanted.long()):
-            notes.add("gradients not checked: the reference broke ties in another way")
-            return Verdict(None, {})
-    if callable(formula):
-        return _check_formula(backward, backward.after(arguments, outputs), outputs, mode)
-    if not catalog.kernel_file(backward.folder, backend_for(mode).cuda, backward=True):
-        notes.add("no backward kernel")
-        return Verdict(None, {})
-    if backward.keeping:  # what it keeps is judged by the gradients that come of it
-        judge = Judge(backward.keeping, arguments, mode)
-        attempt = judge.attempt(PREFILLS[0])
-        if problem := judge.verdict(attempt).problem:
-            return Verdict(f"launch_keeping: {problem}", {})
-        outputs = attempt.outputs
-    return examine(Judge(backward, backward.after(arguments, outputs), mode), mode, at_length=False)[0]
-
-
-def _check_formula(backward: Gradients, arguments: Arguments, outputs: Sequence[Tensor], mode: str) -> Verdict:
-    """For a `backward` that is a Python function."""
-    forward, formula = backward.forward, backward.forward.backward
-    grads, own = arguments[1 : 1 + len(outputs)], arguments[1 + len(outputs) :]
-
-    def run(gradients: Sequence[Tensor]) -> None:
-        assert callable(formula)
-        found = dict(zip(forward.parameters, formula(*grads, *outputs, *own), strict=False))
-        for name, gradient in zip(backward.of, gradients, strict=True):
-            if gradient.numel():
-                gradient.zero_() if found.get(name) is None else gradient.copy_(found[name].sum_to_size(gradient.shape))
-
-    return verify(backward, arguments, mode, run)
+def _problem(error: Exception, operator: Operator, case: Case) -> str:
+    """What to report of the exception in hand. One that is no fault of the sample's is raised again."""
+    if isinstance(error, KernelError):
+        return str(error)
+    if is_out_of_memory(error):
+        raise SetupError(
+            f"Out of memory in the check of {operator.name} {shape_name(case.shape)}. Use a smaller shape."
+        ) from None
+    if not isinstance(error, TilebookError):
+        return traceback.format_exc()  # a bug in the sample's own Python
+    # A case that --set has changed is no longer the same object, and is then the command line's fault.
+    is_fasts = any(case is each for each in catalog.fast_cases(operator))
+    if isinstance(error, ArgumentError | CaseError) and is_fasts:
+        return f"{error}\nThis case is in fast/cases.py. {catalog.edit_or_delete(operator.folder / layout.FAST)}"
+    raise error

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tilebook.check.standard import cases_of
 from tilebook.contract.backward import gradients_of
 from tilebook.contract.dtypes import parse_dtype, parse_shape
 from tilebook.contract.operator import Backward, Case, Operator
@@ -33,7 +34,7 @@ def checks(
     operators = [op for op in operators if op.name in names] or operators
     case_names = set(names) - {op.name for op in operators}
     operators = taking(operators, settings)
-    known = {case.name: None for op in operators for case in op.cases if case.runs_on(is_cuda(mode))}
+    known = {case.name: None for op in operators for case in cases_of(op) if case.runs_on(is_cuda(mode))}
     if unknown := case_names - set(known):
         raise SetupError(f"No case is named {min(unknown)!r} in {mode} mode. The cases: {', '.join(known)}.")
     if shape is not None and case_names:
@@ -43,15 +44,23 @@ def checks(
 
     wanted = None if dtype is None else parse_dtype(dtype)
     matching = [
-        Chosen(op, case.with_settings(_parsed(op, settings)), each)
+        Chosen(op, case.with_settings(_parsed(op, settings)) if settings else case, each)
         for op in operators
-        for case in op.cases
+        for case in cases_of(op)
         if case.runs_on(is_cuda(mode)) and case.name in (case_names or known)
         for each in case.dtypes
         if wanted in (None, each)
     ]
     if not matching:
         raise SetupError(f"No case runs in {dtype or 'any dtype'} in {mode} mode. See --list, or give a --shape.")
+    if everything and not case_names and mode == "sim":  # large shapes get other tilings, and so other device code
+        timed = [one for op in operators if op.benchmarks for one in benchmarks(op, mode, settings=settings)]
+        checked = [(op, case.name, case.shape, each) for op, case, each in matching]
+        return matching + [
+            one
+            for one in timed
+            if wanted in (None, one.dtype) and (one.operator, one.case.name, one.case.shape, one.dtype) not in checked
+        ]
     if everything or case_names:
         return matching
     return [one for one in matching if one.case.quick and one.dtype == (wanted or one.case.dtypes[0])] or matching
@@ -70,7 +79,7 @@ def benchmarks(
         return [own_shape(operator, shape, dtype, settings)]
     cases = [case for case in operator.benchmarks if case.runs_on(is_cuda(mode))]
     if names:
-        known = {case.name: case for case in (*operator.cases, *cases) if case.runs_on(is_cuda(mode))}
+        known = {case.name: case for case in (*cases_of(operator), *cases) if case.runs_on(is_cuda(mode))}
         cases = [known[name] for name in names if name in known]
     return [
         Chosen(

@@ -7,6 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tilebook import report
+from tilebook.check.standard import cases_of
 from tilebook.contract.dtypes import dtype_name, shape_name
 from tilebook.contract.operator import Operator
 from tilebook.report import Row, figure
@@ -24,14 +25,16 @@ def listing(operators: Sequence[Operator], cuda: bool) -> Table:
     rows = [
         (op.name, case.name, shape_name(case.shape), " ".join(map(dtype_name, case.dtypes)), "yes" * case.quick)
         for op in operators
-        for case in op.cases
+        for case in cases_of(op)
         if case.runs_on(cuda)
     ]
     return report.table(("op", "case", "shape", "dtypes", "quick"), rows, left=5)
 
 
-def show(console: Console, sample: str, rows: Sequence[Row]) -> None:
-    headings = ["op", "case", "shape", "output", "dtype", "max err", "torch err", "MERE", "MARE", "µs", "torch_npu µs"]
+def show(console: Console, sample: str, rows: Sequence[Row], relative_errors: bool = False) -> None:
+    errors = {"max_error": "our error", "torch_error": "PyTorch's"}
+    errors |= {"mere": "MERE", "mare": "MARE"} if relative_errors else {}
+    headings = ["op", "case", "shape", "output", "dtype", *errors.values(), "µs", "torch_npu µs"]
     cells = []
     for row in rows:
         # One output needs no name, and a failure before any was compared has only the row itself.
@@ -46,7 +49,7 @@ def show(console: Console, sample: str, rows: Sequence[Row]) -> None:
                     shape_name(whole.get("shape", ())) if whole else "",
                     part["name"],
                     part["dtype"],
-                    *(figure(part.get(key), ".1e") for key in ("max_error", "torch_error", "mere", "mare")),
+                    *(figure(part.get(key), ".1e") for key in errors),
                     figure(whole.get("time_us"), ".1f"),
                     figure(whole.get("peers_us", {}).get("torch_npu"), ".1f"),
                     verdict(part["passed"] and not is_blamed),
@@ -62,7 +65,10 @@ def show(console: Console, sample: str, rows: Sequence[Row]) -> None:
             console.print(f"{label(row)}: {estimate}; {row['cycles']:,} cycles (modelled)")
     show_problems(console, rows)
     passed = sum(row["passed"] for row in rows)
-    console.print(verdict(passed == len(rows)), f"{sample}: {passed} of {len(rows)} cases in {rows[0]['mode']} mode")
+    total = f"{sample}: {passed} of {len(rows)} cases in {rows[0]['mode']} mode"
+    if rows[0]["mode"] == "sim":
+        total += f"; {sum(row.get('device_code', False) for row in rows)} ran as device code"
+    console.print(verdict(passed == len(rows)), total)
 
 
 def show_problems(console: Console, rows: Sequence[Row]) -> None:

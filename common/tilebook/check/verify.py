@@ -1,5 +1,6 @@
 """Runs an operator on one set of arguments, and judges all that it wrote."""
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -40,6 +41,9 @@ class Attempt(NamedTuple):
     results: list[Tensor]  # the outputs to judge and then the changed arguments, beside the references
     prefill: int
 
+    def holds_prefill(self) -> bool:
+        return any((_bits(result) == _pattern(self.prefill, result)).any() for result in self.results)
+
 
 def verify(operator: Operator, arguments: Arguments, mode: str | None = None, run: Run | None = None) -> Verdict:
     """Check `operator` in `mode`. A `run(outputs)` function, if given, is checked in place of its kernel."""
@@ -58,10 +62,20 @@ class Judge:
         self.comparable = backend.for_reference if backend else lambda value: value
         self.named = operator.named(tuple(map(self.comparable, self.originals)))
 
+    def of(self, operator: Operator) -> "Judge":
+        """A judge of another launch for the same spec, which shares the answers that this one has worked out."""
+        other = copy.copy(self)
+        other.operator = operator
+        return other
+
+    def restore(self) -> None:
+        """Undo what the operator wrote in place."""
+        for place in self.operator.changed_places:
+            self.arguments[place].copy_(self.originals[place])
+
     def attempt(self, prefill: int, run: Run | None = None, mode: str | None = None) -> Attempt:
         operator, changed = self.operator, [self.arguments[place] for place in self.operator.changed_places]
-        for place in operator.changed_places:
-            self.arguments[place].copy_(self.originals[place])
+        self.restore()
         outputs = call.allocate(operator, self.arguments)
         for output in outputs:
             _bits(output).fill_(_pattern(prefill, output))

@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
         f"--{name}={value}" for name in ("run_mode", "shape", "dtype") if (value := getattr(args, name)) is not None
     ]
     flags += [f"--set={setting}" for setting in args.set]
-    flags += [f"--{name}" for name in ("all", "list") if getattr(args, name)]
+    flags += [f"--{name}" for name in ("all", "list", "relative_errors") if getattr(args, name)]
     to_stderr = "-" in (args.json, args.junit)
     console = report.console("-" if to_stderr else None)
     samples = [

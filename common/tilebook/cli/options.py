@@ -42,7 +42,12 @@ def add_target(parser: argparse.ArgumentParser, run_modes: tuple[str, ...] = run
 
 def add_selection(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--list", action="store_true", help="list the cases, and run nothing")
-    parser.add_argument("--all", action="store_true", help="every case in every dtype, not only the quick ones")
+    parser.add_argument(
+        "--all", action="store_true", help="every case in every dtype; in sim, also the benchmarks' shapes"
+    )
+    parser.add_argument(
+        "--relative-errors", "--relative_errors", action="store_true", help="add MERE and MARE to the table"
+    )
 
 
 def add_timed_cases(parser: argparse.ArgumentParser) -> None:

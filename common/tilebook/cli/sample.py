@@ -6,12 +6,16 @@ import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tilebook import runtime
 from tilebook.cli import options
-from tilebook.contract import catalog
+from tilebook.contract import catalog, layout
 from tilebook.environment.processes import die_with_parent
 from tilebook.errors import SetupError, plainly
+
+if TYPE_CHECKING:
+    from tilebook.contract.operator import Operator
 
 
 def main(kernel_file: str | None, argv: Sequence[str] | None = None) -> int:
@@ -34,13 +38,12 @@ def _run(args: argparse.Namespace, argv: Sequence[str]) -> int:
     from tilebook import report
     from tilebook.check import runner, selection, suite, table
     from tilebook.check.progress import Progress
-    from tilebook.contract.backward import gradients_of
     from tilebook.contract.dtypes import dtype_name
 
     progress = Progress.load(args.progress)
     progress.save(args.progress)
     path = Path(args.sample).resolve()
-    folder = path if path.is_dir() else path.parent
+    folder = path if path.is_dir() else layout.sample_of(path)
     operators = catalog.operators(folder, catalog.named_file(str(path)))
     console = report.console(args.json)
     if device is None:
@@ -57,24 +60,34 @@ def _run(args: argparse.Namespace, argv: Sequence[str]) -> int:
         return suite.run_alone(path, argv, backend, console, args.json)
     rows = progress.rows  # those of an earlier process, if this one goes on after it
     if not rows:
-        files = (catalog.file_of(each, cuda) for op in operators for each in (op, gradients_of(op)) if each)
         console.print(f"{folder.name} in {mode} mode: {description}")
-        console.print("Checking", " and ".join(dict.fromkeys(os.path.relpath(file) for file in files if file)))
+        console.print("Checking", " and ".join(map(os.path.relpath, _files(operators, cuda))))
+    on_device: set[object] = set()
     for operator, case, dtype in chosen[len(rows) :]:
         compiled = case.compiled or args.all or case.name in args.cases
         identity = {"op": operator.name, "case": case.name, "shape": list(case.shape), "dtype": dtype_name(dtype)}
         progress.begin(identity, args.progress)
         with report.activity(f"checking {operator.name} {case.name} ({len(rows) + 1} of {len(chosen)})"):
-            row = runner.check(operator, case, dtype, mode, device, model=not rows, compiled=compiled)
+            row = runner.check(operator, case, dtype, mode, device, model=not rows, compiled=compiled, seen=on_device)
         progress.spoiled = not row["passed"] and backend.is_spoiled()
         progress.end(row, args.progress)
         if progress.spoiled:
             return 1
-    table.show(console, folder.name, rows)
+    table.show(console, folder.name, rows, args.relative_errors)
     report.write_json(None if args.progress else args.json, rows)  # else the process that started this one does
     progress.finished = True
     progress.save(args.progress)
     return 0 if all(row["passed"] for row in rows) else 1
+
+
+def _files(operators: Sequence["Operator"], cuda: bool) -> list[Path]:
+    """The plain files that the check launches from, and then fast/ or cuda/."""
+    from tilebook.contract.backward import gradients_of
+
+    passes = [each for op in operators for each in (op, gradients_of(op)) if each]
+    files = [catalog.file_of(catalog.plain(each), cuda) for each in passes]
+    fast = [layout.fast_file(each.folder, cuda, each.is_backward) for each in passes if not each.file]
+    return list(dict.fromkeys([*filter(None, files), *(file.parent for file in fast if file and file not in files)]))
 
 
 if __name__ == "__main__":

@@ -5,15 +5,20 @@ import difflib
 import functools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING
 
+from tilebook.contract import layout
+from tilebook.contract.layout import files_of as files_of
+from tilebook.contract.layout import kernel_file as kernel_file
+from tilebook.contract.layout import kind_of as kind_of
 from tilebook.contract.loading import import_file
 from tilebook.errors import NoKernelError, SetupError
 
 if TYPE_CHECKING:
-    from tilebook.contract.operator import Operator
+    from tilebook.contract.operator import Case, Operator
 
 PATH_VARIABLE = "TILEBOOK_PATH"
 
@@ -26,9 +31,9 @@ def shipped_folder() -> Path:
 
 def samples_in(parent: Path) -> list[Path]:
     """`parent` if it is a sample, else the samples directly inside it."""
-    if (parent / "spec.py").is_file():
+    if layout.is_sample(parent):
         return [parent.resolve()]
-    return sorted(spec.parent.resolve() for spec in parent.glob("*/spec.py") if not spec.parent.name.startswith("."))
+    return sorted(spec.parent.resolve() for spec in parent.glob(f"[!.]*/{layout.SPEC}"))
 
 
 def all_samples() -> list[Path]:
@@ -41,7 +46,7 @@ def resolve(name: str) -> list[tuple[Path, str | None]]:
     """The samples that a NAME or DIR on the command line means, each with the one operator named, if any."""
     path = Path(name).expanduser()
     if path.is_file():
-        path = path.parent
+        path = layout.sample_of(path.absolute())
     if path.is_dir() and (found := samples_in(path)):
         return [(folder, None) for folder in found]
     samples = all_samples()
@@ -74,67 +79,72 @@ def shipped(sample: str, name: str | None = None) -> "Operator":
 
 
 def operators(folder: Path, file: Path | None = None) -> list["Operator"]:
-    """With a `file`, they launch from it in place of the sample's own file of that kind."""
+    """With a `file`, they launch from it in place of the sample's own file of that kind, and leave fast/ out."""
     from tilebook.contract.operator import Operator
 
     folder = folder.resolve()
-    if not (folder / "spec.py").is_file():
+    spec = folder / layout.SPEC
+    if not spec.is_file():
         raise SetupError(
             f"{folder} has no spec.py, which says what its kernels must compute. `tilebook new` makes one."
         )
-    found = [value for value in vars(import_file(folder / "spec.py")).values() if isinstance(value, Operator)]
+    found = [value for value in vars(import_file(spec)).values() if isinstance(value, Operator)]
     if not found:
-        raise SetupError(f"{folder / 'spec.py'} declares no operator. Assign a tilebook.spec.Operator to a name there.")
+        raise SetupError(f"{spec} declares no operator. Assign a tilebook.spec.Operator to a name there.")
     for operator in found:
         operator.name, operator.folder = operator.name or folder.name, folder
     if len({operator.name for operator in found}) < len(found):
-        raise SetupError(f"{folder / 'spec.py'} declares several operators: give each its own `name`.")
+        raise SetupError(f"{spec} declares several operators: give each its own `name`.")
+    for operator in found:
+        own = {case.name for case in operator.cases}
+        operator.cases = [*operator.cases, *(case for case in fast_cases(operator) if case.name not in own)]
     if file and file != kernel_file(folder, *kind_of(file)):
-        found = list(map(copy.copy, found))
-        for operator in found:
-            operator.file = file
+        found = [_launching_from(file, operator) for operator in found]
     return found
 
 
+def fast_cases(operator: "Operator") -> Sequence["Case"]:
+    """From the CASES of fast/cases.py: a list for all the spec's operators, or a dict with a list for each."""
+    file = layout.cases_file(operator.folder)
+    cases = getattr(_import_optional(file), "CASES", []) if file else []
+    if not isinstance(cases, dict):
+        return cases
+    return next((own for each, own in cases.items() if each.name == operator.name), [])
+
+
 def named_file(name: str) -> Path | None:
-    """The kernel file that a NAME or DIR is, if it is one."""
+    """The kernel file that a NAME or DIR is, if it is one at the top of a sample."""
     path = Path(name).expanduser()
-    return path.resolve() if path.is_file() and path.suffix == ".py" and path.name != "spec.py" else None
+    is_kernel = path.is_file() and path.suffix == ".py" and path.name != layout.SPEC
+    return path.resolve() if is_kernel and layout.sample_of(path.resolve()) == path.resolve().parent else None
 
 
-def kind_of(path: Path) -> tuple[bool, bool]:
-    """Whether a sample's file is a Triton one, and whether a backward one, by its name."""
-    words = path.stem.removeprefix(path.parent.name).split("_")[1:]
-    return "cuda" in words, "backward" in words
+@functools.cache
+def plain(operator: "Operator") -> "Operator":
+    """The same operator, but it launches from the plain files even where fast/ or cuda/ has a launch.
+
+    So do the gradients_of it. With nothing to leave out, this is the operator itself.
+    """
+    folder = operator.folder
+    kinds = [kind for kind in layout.KINDS if layout.plain_file(folder, *kind) and layout.fast_file(folder, *kind)]
+    return operator if operator.file or not kinds else _launching_from(layout.plain_file(folder, *kinds[0]), operator)
 
 
-def kernel_file(folder: Path, cuda: bool = False, backward: bool = False) -> Path | None:
-    """The sample's file of that kind. After `cp -r` it still has its old name, and is found all the same."""
-    named = folder / f"{folder.name}{'_backward' * backward}{'_cuda' * cuda}.py"
-    if named.is_file():
-        return named
-    files = [path for path in sorted(folder.glob("*.py")) if kind_of(path) == (cuda, backward)]
-    launching = [path for path in files if b"\ndef launch" in path.read_bytes()]
-    return min(launching, key=lambda path: len(path.name), default=None)  # softmax.py, not softmax_v2.py
-
-
-def files_of(folder: Path, cuda: bool = True) -> list[Path]:
-    """The sample's spec and kernel files, and the siblings that they import."""
-    kinds = [(triton, backward) for triton in (False, True)[: 1 + cuda] for backward in (False, True)]
-    files = [folder / "spec.py", *filter(None, (kernel_file(folder, *kind) for kind in kinds))]
-    for file in files:  # which grows
-        imports = re.findall(rb"^\s*from \.(?:(\w+) import| import ([\w, ]+))", file.read_bytes(), re.MULTILINE)
-        for name in re.findall(rb"\w+", b" ".join(b"".join(each) for each in imports)):
-            if (sibling := folder / f"{name.decode()}.py").is_file() and sibling not in files:
-                files.append(sibling)
-    return files
+def _launching_from(file: Path | None, operator: "Operator") -> "Operator":
+    other = copy.copy(operator)
+    other.file = file
+    return other
 
 
 def file_of(operator: "Operator", cuda: bool = False) -> Path | None:
-    """The file that the operator's launch comes from."""
-    if operator.file and kind_of(operator.file) == (cuda, operator.is_backward):
+    """The file that the operator's launch comes from: the one in fast/ or cuda/, if that has a launch for it."""
+    kind = cuda, operator.is_backward
+    if operator.file and kind_of(operator.file) == kind:
         return operator.file
-    return kernel_file(operator.folder, cuda, operator.is_backward)
+    top, fast = layout.plain_file(operator.folder, *kind), layout.fast_file(operator.folder, *kind)
+    if top and fast and not operator.file and _entry_in(_import_optional(fast), operator):
+        return fast
+    return top or fast
 
 
 @functools.cache
@@ -147,15 +157,41 @@ def entry_function(operator: "Operator", cuda: bool = False) -> Callable[..., No
     """The sample's `launch_<name>`, else its `launch`."""
     path = file_of(operator, cuda)
     if path is None:
-        missing = f"{operator.folder / operator.folder.name}{'_backward' * operator.is_backward}{'_cuda' * cuda}.py"
+        missing = layout.missing_file(operator.folder, cuda, operator.is_backward)
         if cuda:
             raise NoKernelError(
                 f"{operator.name} has no Triton kernel, which a GPU needs. Use NPU or CPU tensors, or add {missing}."
             )
         raise NoKernelError(f"{operator.name} has no PyPTO kernel. Add {missing}.")
-    own = f"{operator.entry}_{operator.name.removesuffix('_backward' * operator.is_backward)}"
-    module = import_file(path)
-    function = getattr(module, own, None) or getattr(module, operator.entry, None)
+    try:
+        function = _entry_in(import_file(path), operator)
+    except ModuleNotFoundError as error:
+        if not re.fullmatch(rf"tilebook_sample_\w+\.{layout.CUDA}", error.name or ""):
+            raise
+        raise NoKernelError(
+            f"{path} needs the folder {operator.folder / layout.CUDA}. Put that back, or delete this file too."
+        ) from None
     if function is None:
-        raise SetupError(f"{path} must define {own}() or {operator.entry}().")
+        raise SetupError(f"{path} must define {_own_entry(operator)}() or {operator.entry}().")
     return function
+
+
+def _own_entry(operator: "Operator") -> str:
+    return f"{operator.entry}_{operator.name.removesuffix('_backward' * operator.is_backward)}"
+
+
+def _entry_in(module: ModuleType, operator: "Operator") -> Callable[..., None] | None:
+    return getattr(module, _own_entry(operator), None) or getattr(module, operator.entry, None)
+
+
+def _import_optional(file: Path) -> ModuleType:
+    """A file in fast/ or cuda/, which an edit of the plain files may have left behind."""
+    try:
+        return import_file(file)
+    except ImportError as error:
+        raise SetupError(f"{file} does not load: {error}. {edit_or_delete(file.parent)}") from error
+
+
+def edit_or_delete(folder: Path) -> str:
+    """The way out when fast/ or cuda/ is at fault."""
+    return f"{folder}{os.sep} is optional: edit it to match the spec and the plain kernel, or delete that folder."

@@ -5,10 +5,12 @@ import importlib.util
 import os
 import sys
 import threading
-import traceback
 import zlib
 from pathlib import Path
 from types import ModuleType
+from typing import Any
+
+from tilebook.contract import layout
 
 _lock = threading.RLock()
 
@@ -17,8 +19,6 @@ def import_file(path: Path) -> ModuleType:
     path = path.resolve()
     with _lock:
         name = _module_name(path)
-        if _script() == path:
-            return sys.modules.setdefault(name, sys.modules["__main__"])
         if name not in sys.modules:
             spec = importlib.util.spec_from_file_location(name, path)
             assert spec and spec.loader
@@ -31,31 +31,28 @@ def import_file(path: Path) -> ModuleType:
         return sys.modules[name]
 
 
-def adopt_script() -> None:
-    """If the running script is a sample's file, make it part of that package. Python gives a script none."""
-    # A profiler runs the script in globals of its own, which are on the stack but not in sys.modules.
-    running = (frame.f_globals for frame, _ in traceback.walk_stack(sys._getframe()))
-    for names in vars(sys.modules["__main__"]), *running:
-        if names.get("__name__") != "__main__" or names.get("__package__") or not names.get("__file__"):
-            continue
+def adopt_script(names: dict[str, Any]) -> None:
+    """If these globals are those of a sample's file, run as a script, give it its package (PEP 366)."""
+    if names.get("__name__") == "__main__" and names.get("__file__") and not names.get("__package__"):
         path = Path(names["__file__"]).resolve()
-        if (path.parent / "spec.py").is_file():
+        if layout.is_sample(layout.sample_of(path)):
             names["__package__"] = _module_name(path).rpartition(".")[0]
-            if _script() == path:
-                import_file(path)
-
-
-def _script() -> Path | None:
-    file = getattr(sys.modules["__main__"], "__file__", None)
-    return Path(file).resolve() if file else None
 
 
 def _module_name(path: Path) -> str:
-    """Also makes the package."""
-    package = f"tilebook_sample_{zlib.crc32(os.fsencode(path.parent)):08x}"
-    if package not in sys.modules:
-        sys.modules[package] = importlib.util.module_from_spec(
-            importlib.machinery.ModuleSpec(package, None, is_package=True)
-        )
-        sys.modules[package].__path__ = [str(path.parent)]
-    return f"{package}.{path.stem.replace('.', '_')}"
+    """Also makes the package. The running script is not loaded a second time, which would double its kernels."""
+    folder = layout.sample_of(path)
+    package = _package(f"tilebook_sample_{zlib.crc32(os.fsencode(folder)):08x}", folder)
+    if path.parent != folder:
+        package = _package(f"{package}.{path.parent.name}", path.parent)
+    name, script = f"{package}.{path.stem.replace('.', '_')}", getattr(sys.modules["__main__"], "__file__", None)
+    if script and Path(script).resolve() == path:
+        sys.modules.setdefault(name, sys.modules["__main__"])
+    return name
+
+
+def _package(name: str, folder: Path) -> str:
+    if name not in sys.modules:
+        sys.modules[name] = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None, is_package=True))
+        sys.modules[name].__path__ = [str(folder)]
+    return name

@@ -20,7 +20,7 @@ from tilebook.contract.loading import import_file
 from tilebook.errors import SetupError, TilebookError
 from tilebook.tiling import chip, choice
 
-_PASTABLE = re.compile(r"tilebook_sample_|__main__|tilebook\.(tiles|spec|errors|tiling|contract)\b")
+_PASTABLE = re.compile(r"tilebook_sample_|__main__|tilebook\.(tiles|spec|errors|tiling|contract|legacy)\b")
 
 
 @dataclasses.dataclass(eq=False)
