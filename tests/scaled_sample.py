@@ -43,11 +43,12 @@ from .products import product
 
 
 def launch_keeping(out, square, x, w, power):
-    product(x, x, square)
-    product(square, w, out)
+    product(x.contiguous(), x.contiguous(), square)
+    product(square, w.contiguous(), out)
 
 
 def launch(out, x, w, power):
+    x, w = x.contiguous(), w.contiguous()
     {launch}
 
 
@@ -60,6 +61,7 @@ from .products import product
 
 
 def launch(grad_x, grad_w, grad_out, square, x, w, power):
+    x, w = x.contiguous(), w.contiguous()
     if grad_x is not None:
         product(grad_out.contiguous(), {slope}, grad_x)
     if grad_w is not None:

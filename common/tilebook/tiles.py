@@ -29,7 +29,7 @@ __all__ = [
     "as_matrices", "as_rows", "assemble_in_order", "ceil_div", "chip", "cube_depths", "cube_tile_fits", "cube_tilings",
     "cut_box", "depth_block", "from_fp32", "gelu", "in_memory_order", "merge_tiles", "not_before", "on_each_row",
     "round_up", "split_rows", "spread_box", "spread_elements", "spread_flat", "spread_matmul", "spread_rows",
-    "sum_levels", "sum_rows", "summed_into", "to_fp32", "tunable", "wait_for", "waves",
+    "sum_levels", "sum_rows", "summed_into", "to_fp32", "tunable", "unrolled_loop", "wait_for", "waves",
 ]  # fmt: skip
 
 _SUMMED_ROWS, _SUMMED_COLUMNS = 128, 128  # the largest tile that sum takes
@@ -55,6 +55,22 @@ def on_each_row(row: pypto.Tensor, like: pypto.Tensor) -> pypto.Tensor:
 def merge_tiles(count: int) -> None:
     """Run `count` independent vector tiles as one task, in which one loads while the one before it is computed."""
     pypto.set_pass_options(vec_nbuffer_setting={-2: 1, -1: count})  # without the key -2, nothing merges
+
+
+def unrolled_loop(count: Any, group: int, name: str, submit_before_loop: bool = False) -> Iterator[Any]:
+    """pypto.loop(count) with `group` steps in each iteration, and a second loop for those that are left over.
+
+    It stands in for `unroll_list`, which in PyPTO 0.2.0 swells the workspace of every kernel that is compiled later.
+    """
+    whole = count // group * group
+    for first in pypto.loop(
+        0, whole, group, name=name, idx_name=f"{name}_first", submit_before_loop=submit_before_loop
+    ):
+        yield from (first + step for step in range(group))
+    if group > 1:
+        yield from pypto.loop(
+            whole, count, name=f"{name}_rest", idx_name=f"{name}_next", submit_before_loop=submit_before_loop
+        )
 
 
 def wait_for(last: pypto.Tensor, value: pypto.Tensor) -> pypto.Tensor:

@@ -1,6 +1,7 @@
 """RMSNorm's gradients. With n = x / rms and s = grad * weight, x gets (s - n * mean(s * n)) / rms.
 
-The weight gets the sum of grad * n over all rows. Each tile writes the sum of its own, and a last loop adds those up.
+The weight gets the sum of grad * n over all rows. You will learn how to sum across tiles, which run in any order:
+each writes the sum of its own rows, and a last loop adds those up.
 """
 
 import pypto
@@ -8,86 +9,84 @@ import torch
 
 import tilebook
 from tilebook.tiles import (
-    Box,
-    Budget,
-    Cut,
-    Grid,
     Space,
-    as_rows,
+    Tiling,
     ceil_div,
     chip,
-    cut_box,
     from_fp32,
     merge_tiles,
     split_rows,
-    spread_box,
+    spread_rows,
     sum_levels,
     sum_rows,
     summed_into,
     to_fp32,
     tunable,
+    unrolled_loop,
 )
 
-from .rms_norm_long import combine, root_mean_square, scan, weights_of
-
-AS_STORED = (0, 1, 2, 3)
+from .rms_norm import row_scale
 
 
 @pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
 def rms_norm_backward_kernel(
-    x: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC]),
-    grad: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC]),
+    x: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),
+    grad: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),
     weight: pypto.Tensor([pypto.STATIC, pypto.STATIC]),
-    grad_x: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC]),
+    sums: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC], pypto.DT_FP32),  # scratch, with a row for each tile
+    grad_x: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),
     grad_weight: pypto.Tensor([pypto.STATIC, pypto.STATIC]),
     eps: float,
-    cut: Cut,
+    tiling: Tiling,
     levels: int,
 ):
-    """x and grad are read once if a tile holds several whole rows, and else twice."""
-    grid, width = Grid(cut, grad_x.shape), weight.shape[1]
-    pypto.set_vec_tile_shapes(*grid.tile)
-    merge_tiles(cut.run * cut.merge)
-    pypto.experimental.set_operation_options(combine_axis=True)
+    """x and grad are read once, and grad_x is written once."""
+    rows, width = x.shape
+    pypto.set_vec_tile_shapes(tiling.tile_rows, tiling.tile_columns)
+    merge_tiles(tiling.merge)
+    pypto.experimental.set_operation_options(combine_axis=width > 1)
 
-    partials = scan(x, cut, grad_x.shape, width, grad, weight) if cut.in_pieces else []
-    sums = pypto.tensor([grid.counts[0], width], pypto.DT_FP32)
-    for block in pypto.loop(grid.blocks, submit_before_loop=cut.in_pieces, unroll_list=[cut.unroll]):
-        pypto.set_pass_options(sg_set_scope=1)  # the tiles share their rms or their weights, so they make one task
-        summary = combine(partials, grid, block, eps, x.dtype) if cut.in_pieces else []
-        for tile in grid.tiles(block):
-            values = to_fp32(pypto.view(x, tile.shape, tile.source, valid_shape=tile.valid))
-            upstream = to_fp32(pypto.view(grad, tile.shape, tile.at, valid_shape=tile.valid))
-            # EDIT: the formulas.
-            rms = summary[0] if cut.in_pieces else root_mean_square(values, 1, width, eps, x.dtype)
-            normed, scaled = values / rms, upstream * weights_of(weight, grid, tile)
-            mean = summary[1] if cut.in_pieces else pypto.sum(scaled * normed, 1, True) / width
-            pypto.assemble(from_fp32((scaled - normed * mean) / rms, x.dtype), tile.at, grad_x)
-            pypto.assemble(pypto.sum(upstream * normed, 0, True), [tile.at[0] // tile.shape[0], tile.at[1]], sums)
-    sum_rows(sums, grad_weight, levels)
+    # A sum down a whole block would keep all its tiles in the buffer, so each tile is viewed and summed alone.
+    for tile in unrolled_loop(sums.shape[0], tiling.merge, "tiles"):
+        pypto.set_pass_options(sg_set_scope=1)
+        row = tile * tiling.tile_rows
+        shape, valid = [tiling.tile_rows, width], [pypto.min(rows - row, tiling.tile_rows), width]
+        block = to_fp32(pypto.view(x, shape, [row, 0], valid_shape=valid))
+        upstream = to_fp32(pypto.view(grad, shape, [row, 0], valid_shape=valid))
+
+        # EDIT: the formulas.
+        scale = row_scale(block, eps)
+        block = block / scale
+        rms = pypto.sqrt(pypto.sum(block * block, -1, True) / width + eps)
+        normed, weighted = block / rms, upstream * to_fp32(weight)
+        for_x = (weighted - normed * (pypto.sum(weighted * normed, -1, True) / width)) / rms / scale
+        for_weight = upstream * normed
+
+        pypto.assemble(from_fp32(for_x, x.dtype), [row, 0], grad_x)
+        pypto.assemble(pypto.sum(for_weight, 0, True), [tile, 0], sums)
+    sum_rows(sums, grad_weight, levels)  # in a fixed order, so that every run gives the same bits
 
 
 @tunable
-def choose_budget(rows: int, width: int, dtype: torch.dtype) -> Space[Budget]:
-    # For each element: x, grad, the weights and two products in fp32, and three tiles in transit.
-    # A tile writes one fp32 row of sums, so below four rows it is cheaper to read twice, in tall tiles.
-    most = Budget(chip.UB_SAFE_BYTES // (5 * 4 + 3 * dtype.itemsize), least_rows=4, piece_rows=32)
-    return spread_box((1, 1, rows, width), 3, AS_STORED, most)
+def choose_tiling(rows: int, width: int, dtype: torch.dtype) -> Space[Tiling]:
+    # EDIT: the bytes that are live for each element: x, grad, the weight and two products in fp32, and three in transit.
+    return spread_rows(rows, width, chip.UB_SAFE_BYTES // (5 * 4 + 3 * dtype.itemsize))
 
 
 def launch(
     grad_x: torch.Tensor | None, grad_weight: torch.Tensor | None, grad_out: torch.Tensor, x: torch.Tensor,
     weight: torch.Tensor, eps: float,
 ) -> None:  # fmt: skip
-    width, weights = len(weight), weight.contiguous()[None]
-    x_rows, start = as_rows(x, width)
-    grad_x = x.new_empty(x.shape) if grad_x is None else grad_x  # the kernel makes both gradients
-    pieces = list(split_rows(x_rows, grad_out.contiguous().view(-1, width), grad_x.view(-1, width)))
-    for (x_part, grad_part, grad_x_part), total in summed_into(grad_weight, weight, pieces):
-        rows = len(x_part)
-        cut = cut_box(Box((1, 1, rows, width), 3, AS_STORED, (0, 0, 0, start)), choose_budget(rows, width, x.dtype))
-        levels = sum_levels(ceil_div(rows, cut.tile[2]))
-        rms_norm_backward_kernel(x_part, grad_part, weights, grad_x_part, total, float(eps), cut, levels)
+    width = len(weight)
+    grad_x = x.new_empty(x.shape) if grad_x is None else grad_x  # nobody needs it, but the kernel makes both
+    pieces = list(split_rows(*(each.contiguous().view(-1, width) for each in (x, grad_out, grad_x))))
+    for (x_rows, grad_rows, grad_x_rows), total in summed_into(grad_weight, weight, pieces):
+        tiling = choose_tiling(len(x_rows), width, x.dtype)
+        sums = x.new_empty((ceil_div(len(x_rows), tiling.tile_rows), width), dtype=torch.float32)
+        rms_norm_backward_kernel(
+            x_rows, grad_rows, weight.contiguous()[None], sums, grad_x_rows, total, float(eps), tiling,
+            sum_levels(len(sums)),
+        )  # fmt: skip
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from tilebook.cuda.arithmetic import read
 from tilebook.cuda.launch import Launch, cdiv, next_power_of_2, planned
 from tilebook.cuda.toolchain import tl, triton
 
-from .long_rows_cuda import left_fp32, long_rows_kernel, stream_row
+from .cuda.long_rows import left_fp32, long_rows_kernel, stream_row
 
 
 @triton.jit

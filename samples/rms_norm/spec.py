@@ -39,33 +39,19 @@ def example(shape: Shape, dtype: torch.dtype) -> dict[str, Any]:
     return {"x": torch.randn(shape).to(dtype), "weight": torch.randn(shape[-1]).to(dtype)}
 
 
-# EDIT: the cases. The quick ones make the default run.
+def of_every_size(x: Tensor) -> Tensor:
+    return (x * torch.logspace(0, 36, len(x))[:, None]).to(x.dtype)
+
+
+# EDIT: the cases. The quick ones make the default run. The check adds sliced, transposed and empty inputs.
 QUICK_IN_EMU: dict[str, Any] = {"quick": True, "compiled": False}
 CASES = [
     Case("awkward", (183, 781), quick=True),
-    Case("long_rows", (3, 20_001), x=lambda x: x / 100, eps=1e-3, dtypes=(bfloat16, float16, float32), quick=True),
     Case("eps_matters", (2, 5, 33), x=lambda x: x / 100, eps=1e-3, **QUICK_IN_EMU),
     Case("squares_overflow_fp16", (7, 64), x=lambda x: 1000 * x, dtypes=(float16, bfloat16, float32), **QUICK_IN_EMU),
-    Case(
-        "squares_overflow_fp32",
-        (7, 99),
-        x=lambda x: x * torch.logspace(0, 36, 7)[:, None],
-        dtypes=[float32],
-        **QUICK_IN_EMU,
-    ),
+    Case("squares_overflow_fp32", (7, 99), x=of_every_size, dtypes=(float32, bfloat16), **QUICK_IN_EMU),
     Case("fp32_weight", (7, 33), weight=lambda w: w.float() / 3, dtypes=(bfloat16, float16), **QUICK_IN_EMU),
-    Case(
-        "sliced",
-        (9, 40),
-        x=lambda x: x.repeat(1, 3)[:, 7:47],
-        weight=lambda w: w.repeat_interleave(2)[::2],
-        **QUICK_IN_EMU,
-    ),
-    Case("sliced_long_rows", (3, 20_001), x=lambda x: x.repeat(1, 2)[:, 3:20_004], **QUICK_IN_EMU),
-    Case("transposed", (2, 70, 45), x=lambda x: x.mT.contiguous().mT / 100, eps=1e-3, **QUICK_IN_EMU),
-    Case("swapped_heads", (2, 5, 7, 33), x=lambda x: x.transpose(1, 2), **QUICK_IN_EMU),
     Case("width_1", (5, 1), eps=0.5),
-    Case("empty", (0, 8)),
     Case("llama", (1024, 4096), dtypes=[bfloat16]),
 ]
 BENCHMARKS = [

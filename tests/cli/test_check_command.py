@@ -30,7 +30,7 @@ def test_a_copy_runs_under_any_name_and_leaves_nothing_behind(tmp_path):
     (row,) = json.loads(done.stdout)
     wanted = {"op": folder.name, "shape": [37, 50], "dtype": "bf16", "mode": "sim", "passed": True}
     assert done.returncode == 0 and wanted.items() <= row.items() and row["cycles"] > 0
-    assert done.stderr.endswith(f"PASS {folder.name}: 1 of 1 cases in sim mode\n")
+    assert done.stderr.endswith(f"PASS {folder.name}: 1 of 1 cases in sim mode; 1 ran as device code\n")
     assert "(modelled)" in done.stderr
     assert set(folder.iterdir()) == before
 
@@ -96,12 +96,12 @@ def test_the_run_goes_on_after_a_failure_a_crash_and_a_silent_exit(command, own_
     status, rows, text = command("check", folder, *flags)
 
     assert status == 1 and "FAIL 1 of 4 samples in emu mode" in text and "crashed (Aborted)" in text
-    whole = text[text.index("d_fine in emu mode") : text.index("PASS d_fine: 2 of 2")]
+    whole = text[text.index("d_fine in emu mode") : text.index("PASS d_fine: 5 of 5")]
     assert not any(name in whole for name in ("a_crash", "b_exit", "c_<wrong>"))
     passed = {name: [row["passed"] for row in rows if row["op"] == name] for name in ("a_crash", "b_exit", "d_fine")}
-    assert passed == {"a_crash": [True, False], "b_exit": [False], "d_fine": [True] * 2}
+    assert passed == {"a_crash": [True, False], "b_exit": [False], "d_fine": [True] * 5}
     suites = {suite.get("name"): suite.get("failures") for suite in ElementTree.parse(tmp_path / "r.xml").getroot()}
-    assert suites == {"a_crash": "1", "b_exit": "1", "c_<wrong>": "2", "d_fine": "0"}
+    assert suites == {"a_crash": "1", "b_exit": "1", "c_<wrong>": "4", "d_fine": "0"}
 
 
 # The sample starts a program that would outlive it, and both hold a pipe open for as long as they live.

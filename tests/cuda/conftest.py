@@ -22,7 +22,9 @@ class Kernels:
         return catalog.shipped("activation" if name in ACTIVATIONS else name, name)
 
     def module(self, sample, file=None):
-        return catalog.import_file(catalog.shipped_folder() / sample / f"{file or sample}_cuda.py")
+        folder = catalog.shipped_folder() / sample
+        flat = folder / f"{file or sample}_cuda.py"
+        return catalog.import_file(flat if flat.is_file() else folder / "cuda" / f"{file}.py")
 
     def randn(self, *shape, dtype=torch.float32, scale=3.0):
         return (scale * torch.randn(shape, device=self.device)).to(dtype)

@@ -32,7 +32,7 @@ def test_rows_with_gaps_are_read_in_place(cuda, launches):
 
 @pytest.mark.parametrize("shape", [(901, 70), (11, 5120), (5, 8201)])
 def test_gradients_over_strips_of_several_rows(cuda, small_gpu, shape):
-    small_gpu("rms_norm", "rms_norm_backward")
+    small_gpu("rms_norm", "backward")
     cuda.check_gradients("rms_norm", cuda.randn(*shape), cuda.randn(shape[1]))
 
 

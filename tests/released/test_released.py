@@ -25,7 +25,7 @@ def test_all_that_its_samples_and_examples_imported_is_there(line):
 
 def test_a_copy_passes_and_is_an_op_with_gradients():
     chosen = selection.checks(catalog.operators(HERE / "old_norm"), "sim")
-    assert [runner.check(*one, "emu", torch.device("cpu"))["problem"] for one in chosen] == [None] * 3
+    assert [runner.check(*one, "emu", torch.device("cpu"))["problem"] for one in chosen] == [None] * 4
     assert runner.check(*chosen[1], "sim", torch.device("cpu"))["problem"] is None
     x, weight = torch.tensor([[3.0, 4.0]]), torch.ones(2, requires_grad=True)
     with pytest.warns(match="no backward kernel"):

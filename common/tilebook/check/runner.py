@@ -20,6 +20,8 @@ from tilebook.runtime import backend_for
 
 __all__ = ["arguments_for", "check"]
 
+_STANDARD_WAYS_OUT = "Handle such an input, by a copy if need be, or refuse it with an ArgumentError in `infer`."
+
 
 def check(
     operator: Operator,
@@ -66,6 +68,8 @@ def check(
                 kernels = set()
             else:
                 verdict.problem = _problem(error, operator, case)
+    if verdict.problem and isinstance(case, StandardCase):
+        verdict.problem += f"\nThe check adds this case to every operator. {_STANDARD_WAYS_OUT}"
     notes |= {f"warning: {w.message}" for w in caught if w.category.__module__.startswith("tilebook")}
     notes |= {f"in {used} only"} if used != mode and kernels != set() else set()
     row |= {"device_code": used == mode and bool(kernels)} if mode == "sim" else {}

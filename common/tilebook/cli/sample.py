@@ -61,7 +61,7 @@ def _run(args: argparse.Namespace, argv: Sequence[str]) -> int:
     rows = progress.rows  # those of an earlier process, if this one goes on after it
     if not rows:
         console.print(f"{folder.name} in {mode} mode: {description}")
-        console.print("Checking", " and ".join(map(os.path.relpath, _files(operators, cuda))))
+        console.print("Checking", ", ".join(map(os.path.relpath, _files(operators, cuda))))
     on_device: set[object] = set()
     for operator, case, dtype in chosen[len(rows) :]:
         compiled = case.compiled or args.all or case.name in args.cases

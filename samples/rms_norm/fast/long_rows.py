@@ -1,47 +1,46 @@
-"""The root mean square of rows that are out of the ordinary: huge in value, or longer than a tile."""
+"""The first of two passes over rows that are longer than a tile, and what both of this folder's kernels share."""
 
 import pypto
+import torch
 
-from tilebook.tiles import Cut, Grid, Place, not_before, to_fp32
+from tilebook.tiles import Cut, Grid, Place, to_fp32, unrolled_loop, wait_for
+
+from ..rms_norm import row_scale
 
 
-def despite_overflow(
-    rms: pypto.Tensor, values: pypto.Tensor, axis: int, count: int, dtype: pypto.DataType
+def root_mean_square(
+    values: pypto.Tensor, axis: int, count: int, eps: float, dtype: pypto.DataType, add_eps: bool = True
 ) -> pypto.Tensor:
-    """Squares overflow fp32 from about 1e19. Where `rms` comes near that, this takes it from scaled-down values.
-
-    An fp32 kernel waits for memory, so it has time for this. bf16 would be a third slower, and fp16 has no such values.
-    """
-    if dtype != pypto.DT_FP32:
-        return rms
-    small = values * 2.0**-80
-    scaled = pypto.sqrt(pypto.sum(small * small, axis, True) / count) * 2.0**80
-    return pypto.where(pypto.gt(rms, 2.0**50), scaled, rms)
+    if dtype == pypto.DT_FP16:
+        return pypto.sqrt(pypto.sum(values * values, axis, True) / count + eps * add_eps)
+    scale = row_scale(values, eps, axis)
+    scaled = values / scale
+    return pypto.sqrt(pypto.sum(scaled * scaled, axis, True) / count + eps * add_eps) * scale
 
 
-def root_mean_square(values: pypto.Tensor, axis: int, count: int, eps: float, dtype: pypto.DataType) -> pypto.Tensor:
-    rms = pypto.sqrt(pypto.sum(values * values, axis, True) / count + eps)
-    return despite_overflow(rms, values, axis, count, dtype)
+def scratch_for(cut: Cut, out: torch.Tensor) -> torch.Tensor:
+    """Room for one value from each tile. Rows that fit a tile need none, but a kernel's argument cannot be empty."""
+    shape = Grid(cut.tile_by_tile, out.shape).partial_shape if cut.in_pieces else [1] * out.dim()
+    return out.new_empty(shape, dtype=torch.float32)
 
 
-def scan(x: pypto.Tensor, cut: Cut, shape: list, width: int, *factors: pypto.Tensor) -> list[pypto.Tensor]:
-    """The first of two passes. The squares of the tiles' shares add up to the row's mean square.
+def scan(
+    x: pypto.Tensor, cut: Cut, shape: list, width: int, eps: float, partials: list[pypto.Tensor], *factors: pypto.Tensor
+) -> None:
+    """Gives each tile's share of the rms to `partials[0]`. The shares' squares add up to the row's mean square.
 
-    Given the gradient and the weight as `factors`, it also gives each tile's share of mean(x * grad * weight).
+    Given the gradient and the weight as `factors`, `partials[1]` gets each tile's share of mean(x * grad * weight).
     """
     grid = Grid(cut.tile_by_tile, shape)
-    partials = [pypto.tensor(grid.partial_shape, pypto.DT_FP32) for _ in range(2 if factors else 1)]
-    for block in pypto.loop(grid.blocks, name="scan", idx_name="scanned", unroll_list=[grid.cut.unroll]):
+    for block in unrolled_loop(grid.blocks, grid.cut.unroll, "scan"):
         tile, at = grid.tiles(block)[0], grid.partial(block).at
         values = to_fp32(pypto.view(x, tile.shape, tile.source, valid_shape=tile.valid))
-        share = root_mean_square(values, grid.axis, width, 0.0, x.dtype)
+        share = root_mean_square(values, grid.axis, width, eps, x.dtype, add_eps=False)
         if factors:
             upstream = to_fp32(pypto.view(factors[0], tile.shape, tile.at, valid_shape=tile.valid))
             mean = pypto.sum(upstream * weights_of(factors[1], grid, tile) * (values / width), grid.axis, True)
-            pypto.assemble(mean, at, partials[1])
-            share = not_before(mean, share)
+            pypto.assemble(wait_for(share, mean), at, partials[1])
         pypto.assemble(share, at, partials[0])
-    return partials
 
 
 def combine(

@@ -13,7 +13,7 @@ from tilebook.cuda.launch import Launch, cdiv, gpu, next_power_of_2, planned, sc
 from tilebook.cuda.sums import sum_into
 from tilebook.cuda.toolchain import tl, triton
 
-from .long_rows_cuda import left_fp32, means_kernel, rescaling
+from .long_rows import left_fp32, means_kernel, rescaling
 
 LONGEST = 8192  # a longer row does not fit in registers
 

@@ -1,4 +1,4 @@
-"""RMSNorm of a transposed or permuted input, and of rows that are longer than a tile."""
+"""RMSNorm of a sliced, transposed or permuted input, and of rows that are longer than a tile."""
 
 import pypto
 import torch
@@ -17,15 +17,17 @@ from tilebook.tiles import (
     spread_box,
     to_fp32,
     tunable,
+    unrolled_loop,
 )
 
-from .rms_norm_long import combine, root_mean_square, scan, weights_of
+from .long_rows import combine, root_mean_square, scan, scratch_for, weights_of
 
 
 @pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
 def any_layout_kernel(
     x: pypto.Tensor([pypto.DYNAMIC] * 4),
     weight: pypto.Tensor([pypto.STATIC] * 4),  # it lies along the reduced axis
+    shares: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),  # scratch
     out: pypto.Tensor([pypto.DYNAMIC] * 4),
     eps: float,
     cut: Cut,
@@ -35,14 +37,15 @@ def any_layout_kernel(
     pypto.set_vec_tile_shapes(*cut.tile)
     merge_tiles(cut.run * cut.merge)
 
-    partials = scan(x, cut, out.shape, width) if cut.in_pieces else []
-    for block in pypto.loop(grid.blocks, submit_before_loop=cut.in_pieces, unroll_list=[cut.unroll]):
+    if cut.in_pieces:
+        scan(x, cut, out.shape, width, eps, [shares])
+    for block in unrolled_loop(grid.blocks, cut.unroll, "blocks", submit_before_loop=cut.in_pieces):
         pypto.set_pass_options(sg_set_scope=1)  # the tiles share their rms or their weights, so they make one task
-        summary = combine(partials, grid, block, eps, x.dtype) if cut.in_pieces else []
+        summary = combine([shares], grid, block, eps, x.dtype) if cut.in_pieces else []
         for tile in grid.tiles(block):
             values = to_fp32(pypto.view(x, tile.shape, tile.source, valid_shape=tile.valid))
             rms = summary[0] if cut.in_pieces else root_mean_square(values, grid.axis, width, eps, x.dtype)
-            y = values / rms * weights_of(weight, grid, tile)  # EDIT: the formula.
+            y = values / rms * weights_of(weight, grid, tile)
             assemble_in_order(from_fp32(y, out.dtype), tile.at, out, cut.order)
 
 
@@ -57,4 +60,5 @@ def choose_budget(
 
 def in_any_layout(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float, box: Box) -> None:
     cut = cut_box(box, choose_budget(*box.sizes, box.axis, box.order, x.dtype))
-    any_layout_kernel(x, weight.view([-1 if axis == box.axis else 1 for axis in range(4)]), out, eps, cut)
+    weight = weight.view([-1 if axis == box.axis else 1 for axis in range(4)])
+    any_layout_kernel(x, weight, scratch_for(cut, out), out, eps, cut)
