@@ -45,7 +45,7 @@ def rms_norm_kernel(
 
 
 def row_scale(block: pypto.Tensor, eps: float, axis: int = -1) -> pypto.Tensor:
-    """1 for most rows. Squares overflow fp32 from 1e19, so a row past 1e14 is divided down to that, which keeps its y."""
+    """1 for most rows. Squares overflow fp32 from 1e19, so a row past 1e14 is divided down, which keeps its y."""
     least = 1.0 if eps else 1e-37  # with no eps to hide them, tiny squares must not vanish either
     return pypto.minimum(pypto.maximum(pypto.amax(pypto.abs(block), axis, True) * 1e-14, least), 1e25)
 

@@ -69,7 +69,7 @@ def rms_norm_backward_kernel(
 
 @tunable
 def choose_tiling(rows: int, width: int, dtype: torch.dtype) -> Space[Tiling]:
-    # EDIT: the bytes that are live for each element: x, grad, the weight and two products in fp32, and three in transit.
+    # EDIT: the live bytes for each element: x, grad, the weight and two products in fp32, and three in transit.
     return spread_rows(rows, width, chip.UB_SAFE_BYTES // (5 * 4 + 3 * dtype.itemsize))
 
 

@@ -45,7 +45,7 @@ def test_the_named_file_is_the_one_that_runs(tmp_path, capsys):
     assert (done.returncode, "Checking scaled_v2.py" in done.stdout) == (1, True), done.stderr
     assert sample.main(None, [f"--sample={folder / 'scaled_v2.py'}", "--run_mode=emu"]) == 1
     assert sample.main(None, [f"--sample={folder}", "--run_mode=emu"]) == 0
-    assert "scaled.py and " in capsys.readouterr().out
+    assert "scaled.py, " in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

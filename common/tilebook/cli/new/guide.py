@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from tilebook.cli.new.draft import Draft
-from tilebook.contract import catalog
+from tilebook.contract import catalog, layout
 
 MARK = "# EDIT:"
 
@@ -16,14 +16,18 @@ def readme(draft: Draft) -> str:
         f"It declares {', '.join(f'`{operator}`' for operator in draft.operators)}. To drop one, delete its "
         "`Operator` and its `launch_` function.\n\n"
     ) * (len(draft.operators) > 1)
-    cuda = (
-        f"`{name}_cuda.py` is the Triton kernel. Keep it in step, and check it with `--run_mode cuda`."
-        if f"{name}_cuda.py" in draft.files
-        else f"A Triton kernel is optional: add `{name}_cuda.py` with the same launch functions."
+    triton, gradients = layout.Kind(cuda=True).file_name(name), layout.Kind(backward=True).file_name(name)
+    fast = f"| `{layout.FAST}/` | what `ops` runs. Give it the same edits, or delete it |\n" * any(
+        file.startswith(f"{layout.FAST}/") for file in draft.files
     )
-    backward = (
-        f"| `{name}_backward.py` | the gradients' kernel. To go without, delete it and the spec's `backward=` |\n"
-    ) * (f"{name}_backward.py" in draft.files)
+    cuda = (
+        f"`{triton}` is the Triton kernel. Keep it in step, and check it with `--run_mode cuda`."
+        if triton in draft.files
+        else f"A Triton kernel is optional: add `{triton}` with the same launch functions."
+    )
+    backward = (f"| `{gradients}` | the gradients' kernel. To go without, delete it and the spec's `backward=` |\n") * (
+        gradients in draft.files
+    )
     return f"""\
 # {name}
 
@@ -33,7 +37,7 @@ A copy of the {draft.source} sample. It computes the same until you edit the pla
 |---|---|
 | `spec.py` | the arguments and their checks, the reference, the cases |
 | `{name}.py` | the PyPTO kernel's formula, then its tiling |
-{backward}
+{backward}{fast}
 {cuda}
 
 In this folder:

@@ -8,13 +8,13 @@ from collections.abc import Iterable
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from tilebook.contract import catalog
+from tilebook.contract import catalog, layout
 from tilebook.errors import SetupError
 
 # A sample run as a script puts its folder first on the path, so NAME.py would hide these wherever they are installed.
 _MODULES_ELSEWHERE = {"pypto", "tilebook", "torch", "torch_npu", "transformers", "triton", "pytest", "conftest"}
-# The sample's other file, and attributes that tilebook.ops and torch.ops.tilebook have of their own.
-_RESERVED = {"spec", "load", "track", "name"}
+# The sample's other file and its folders, and attributes that tilebook.ops and torch.ops.tilebook have of their own.
+_RESERVED = {"spec", layout.FAST, layout.CUDA, "load", "track", "name"}
 
 
 def require_usable(name: str) -> None:
@@ -47,7 +47,9 @@ def declared(folder: Path) -> list[str]:
     """The names that a spec gives its operators. It is read, not run, so that a half-edited sample stops nothing."""
     try:
         return [
-            str(node.value) for node in name_nodes((folder / "spec.py").read_bytes()) if isinstance(node, ast.Constant)
+            str(node.value)
+            for node in name_nodes((folder / layout.SPEC).read_bytes())
+            if isinstance(node, ast.Constant)
         ]
     except (OSError, SyntaxError, ValueError):
         return []

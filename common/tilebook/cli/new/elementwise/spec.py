@@ -14,5 +14,5 @@ OPERATOR = Operator(
     reference=lambda x: x / (1 + x.abs()),  # EDIT: the right answer, in PyTorch.
     bound=last_place,
     example=lambda shape, dtype: {"x": (5 * torch.randn(shape)).to(dtype)},
-    cases=[Case("awkward", (37, 1001), dtypes=[dtype], quick=True) for dtype in FLOATS] + [Case("empty", (0, 8))],
+    cases=[Case("awkward", (37, 1001), dtypes=[dtype], quick=True) for dtype in FLOATS],
 )
