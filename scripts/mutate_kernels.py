@@ -73,7 +73,8 @@ def mutants(folder: Path) -> Iterator[tuple[str, str, str]]:
                 counters = {ast.unparse(loop.target) for loop in ast.walk(function) if isinstance(loop, ast.For)}
                 for edit in (edit for statement in function.body for edit in changes(text, statement, counters)):
                     source, line = text.edited([edit]), text.data[: edit[0]].count(b"\n")
-                    yield file.name, source, f"{file.name}:{line + 1}: {source.splitlines()[line].strip()}"
+                    name = str(file.relative_to(folder))
+                    yield name, source, f"{name}:{line + 1}: {source.splitlines()[line].strip()}"
 
 
 def judge(folder: Path) -> None:

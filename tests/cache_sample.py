@@ -44,7 +44,10 @@ def choose_tiling(rows, slots, width):
 
 
 def launch(x, cache):
-    kernel(x, cache, choose_tiling(len(x), *cache.shape))
+    dense = cache.contiguous()
+    kernel(x.contiguous(), dense, choose_tiling(len(x), *cache.shape))
+    if dense is not cache:
+        cache.copy_(dense)
 """
 
 

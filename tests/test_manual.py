@@ -56,7 +56,8 @@ def test_every_helper_is_described():
     from tilebook import tiles
 
     described = re.findall(r"`@?(\w+)", (ROOT / "docs/helpers.md").read_text())
-    assert set(tiles.__all__) <= set(described)
+    current = {name for name in tiles.__all__ if ".legacy" not in getattr(getattr(tiles, name), "__module__", "")}
+    assert current <= set(described)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from scaled_sample import write_scaled
 from tilebook.cli import sample
 from tilebook.contract import catalog
 
@@ -35,9 +36,9 @@ def test_a_copy_runs_under_any_name_and_leaves_nothing_behind(tmp_path):
     assert set(folder.iterdir()) == before
 
 
-def test_a_sample_finds_its_other_files_under_a_profiler(host):
-    done = host.python("-m", "cProfile", SOFTMAX, "masked", "--dtype", "fp32", "--run_mode", "emu")
-    assert "PASS softmax: 1 of 1 cases" in done.stdout, done.text
+def test_a_sample_finds_its_other_files_under_a_profiler(host, tmp_path):
+    done = host.python("-m", "cProfile", write_scaled(tmp_path / "scaled") / "scaled.py", "matrix", "--run_mode", "emu")
+    assert "PASS scaled: 1 of 1 cases" in done.stdout, done.text
     assert "(launch)" in done.stdout
 
 

@@ -76,6 +76,21 @@ def test_the_triton_kernel_comes_on_request_and_passes(source):
     assert main("mine/mine_cuda.py", ["--shape", "3x50"]) == 0
 
 
+@pytest.mark.parametrize("flags", [[], ["--fast"], ["--cuda"], ["--fast", "--cuda"]], ids=" ".join)
+def test_the_folders_come_only_on_request(flags):
+    assert new("mine", "--from", "rms_norm", *flags) == 0
+    assert [f"--{path.name}" for path in sorted(Path("mine").glob("*/"), reverse=True) if path.is_dir()] == flags
+    assert not any("import rms_norm" in path.read_text() for path in Path("mine").rglob("*.py"))
+
+
+def test_a_name_that_a_helper_has_is_refused(own_sample, capsys):
+    folder = own_sample("source", before="from . import norm")
+    (folder / "norm.py").touch()
+    assert new("norm", "--from", folder) == 2
+    assert "source.py and norm.py of source would both become norm.py" in capsys.readouterr().err
+    assert not Path("norm").exists()
+
+
 def test_a_copy_of_a_copy_does_not_pile_up_names():
     assert new("first", "--from", "activation") == 0
     assert new("second", "--from", "first") == 0
@@ -103,6 +118,8 @@ def test_at_a_checkouts_root_it_goes_into_samples(checkout, monkeypatch, capsys)
         (["__main__"], "cannot name an operator"),
         (["lambda"], "reserved"),
         (["spec"], "reserved"),
+        (["fast"], "reserved"),
+        (["mine", "--fast"], "Drop --fast"),
         (["mine_cuda"], "taken for a Triton kernel"),
         (["random"], "would shadow the Python module random"),
         (["sympy"], "would shadow the Python module sympy"),

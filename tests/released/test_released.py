@@ -31,3 +31,13 @@ def test_a_copy_passes_and_is_an_op_with_gradients():
     with pytest.warns(match="no backward kernel"):
         ops.load(HERE / "old_norm")(x, weight).sum().backward()
     torch.testing.assert_close(weight.grad, x[0] / 12.5**0.5)
+
+
+def test_the_second_releases_flat_files_are_found(tmp_path):
+    files = ["old.py", "old_backward.py", "old_cuda.py", "old_backward_cuda.py"]
+    (tmp_path / "spec.py").touch()
+    (tmp_path / "rows_backward_cuda.py").touch()
+    for file in files:
+        (tmp_path / file).write_text("from .rows_backward_cuda import kernel\n\ndef launch(): ...\n")
+    assert [catalog.kernel_file(tmp_path, cuda, back).name for cuda in (False, True) for back in (False, True)] == files
+    assert [file.name for file in catalog.files_of(tmp_path)] == ["spec.py", *files, "rows_backward_cuda.py"]

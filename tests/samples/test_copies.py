@@ -1,6 +1,7 @@
 """A sample can be copied, stripped to its plain files, and edited into another operator.
 
 edits/NAME.py has a sample's EDITS: for each file of `tilebook new mine --from NAME`, the text to replace.
+It sets FAST_FOLLOWS if fast/ takes the formula from the plain files, and so stays right.
 """
 
 import runpy
@@ -39,9 +40,13 @@ def test_it_passes_without_fast_and_the_twin(name, tmp_path):
     assert set(problems(firsts.values())) == {None}
 
 
+def edits_of(name):
+    return runpy.run_path(str(Path(__file__).with_name("edits") / f"{name}.py"))
+
+
 def edited_copy(name, parent, *flags):
     assert cli.main(["new", "mine", "--from", name, "--dir", str(parent), *flags]) == 0
-    for file, edits in runpy.run_path(str(Path(__file__).with_name("edits") / f"{name}.py"))["EDITS"].items():
+    for file, edits in edits_of(name)["EDITS"].items():
         text = (parent / "mine" / file).read_text()
         for old, new in edits.items():
             assert text.count(old) == 1, (file, old)
@@ -74,4 +79,7 @@ def test_its_marked_lines_make_another_operator(name, tmp_path):
 def test_a_fast_folder_with_the_old_formula_fails(name, tmp_path):
     folder = edited_copy(name, tmp_path, "--fast")
     problem = next(filter(None, problems(selection.checks(catalog.operators(folder), "emu"))), "it passed")
-    assert "the plain kernel passes, but fast/ does not" in problem and "delete that folder" in problem
+    if edits_of(name).get("FAST_FOLLOWS"):
+        assert problem == "it passed"
+    else:
+        assert "the plain kernel passes, but fast/ does not" in problem and "delete that folder" in problem

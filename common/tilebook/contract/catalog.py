@@ -67,9 +67,10 @@ def resolve(name: str) -> list[tuple[Path, str | None]]:
 
 
 def select(name: str) -> list["Operator"]:
-    """The operators that a NAME or DIR means. If it is a file, they launch from that one."""
+    """The operators that a NAME or DIR means. If it is a file, they launch from that one, and not from fast/."""
     file = named_file(name)
-    return [op for folder, only in resolve(name) for op in operators(folder, file) if only in (None, op.name)]
+    found = [op for folder, only in resolve(name) for op in operators(folder, file) if only in (None, op.name)]
+    return list(map(plain, found)) if file else found
 
 
 @functools.cache
