@@ -42,6 +42,14 @@ def test_the_backward_kernels_and_their_launchs_own_work(command, tmp_path):
     matrix = 8 * 32 * 4
     assert (status, row["op"], row["launches"]) == (0, "scaled_backward", 2)
     assert (row["bytes"], row["copied_bytes"], row["traffic_bytes"]) == (6 * matrix, 5 * matrix, 11 * matrix)
+    assert [launch["workspace_bytes"] for launch in row["per_launch"]] == [0, 0]
+    assert row["workspace_bytes"] == 2 * matrix  # 2 * x * w
+
+
+def test_workspace_is_pyptos_and_the_tensors_of_the_launch_function(command):
+    _, (row,), text = command("bench", "ffn", "--shape", "16x128x256", "--json", "-")
+    assert row["workspace_bytes"] >= max(launch["workspace_bytes"] for launch in row["per_launch"]) >= 16 * 256 * 2
+    assert "workspace MB" in text
 
 
 def test_bench_times_no_wrong_kernel(command, own_sample):

@@ -23,6 +23,7 @@ class Launch:
     spills: int
     buffer_bytes: int
     workspace_bytes: int = 0
+    kernel: str = ""
 
 
 @dataclasses.dataclass
@@ -62,7 +63,8 @@ def model(calls: Sequence[KernelCall], *, timeline: bool = False, memory: int | 
             code, moved = devicecode.read(result.folder), transfers.read(result.folder)
         spans = _spans(events, total.cycles)
         work_cycles = max((end - total.cycles for *_, end in spans), default=0)
-        total.launches.append(Launch(work_cycles, moved, code.spills, code.buffer_bytes, result.outcome))
+        launch = Launch(work_cycles, moved, code.spills, code.buffer_bytes, result.outcome, call.code.co_name)
+        total.launches.append(launch)
         total.spans += spans
         total.trace += events if timeline else []
         total.cycles += int(_figure(report, "Total Cycles"))

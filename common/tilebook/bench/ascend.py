@@ -1,6 +1,7 @@
 """Benchmarks of the PyPTO kernels: estimated on the host, or measured on an NPU."""
 
 import dataclasses
+from typing import Any
 
 import torch
 
@@ -9,6 +10,8 @@ from tilebook.bench.measurement import Measurement, Timer, Work
 from tilebook.check.table import label
 from tilebook.errors import KernelError
 from tilebook.report import Row
+from tilebook.runtime import call, record
+from tilebook.runtime.emu import BACKEND as EMU
 from tilebook.runtime.estimate import LAUNCH_US, estimate
 from tilebook.runtime.sim import kernel_calls
 from tilebook.tiling import chip, choice
@@ -32,7 +35,11 @@ class Npu(Timer):
 
     def measure(self, work: Work, checked: Row) -> Measurement:
         limit = roofline(work, work.flops > 10 * work.least_bytes, self.gbps, npu.chip_of(npu.device()))
-        return Measurement(checked["time_us"], checked["peers_us"], *limit, {"assumed_gbps": self.gbps})
+        details = {
+            "assumed_gbps": self.gbps,
+            "workspace_bytes": allocated_by(work, "npu", torch.get_device_module("npu")),
+        }
+        return Measurement(checked["time_us"], checked["peers_us"], *limit, details)
 
 
 class CostModel(Timer):
@@ -50,6 +57,10 @@ class CostModel(Timer):
             "traffic_ratio": found.traffic_bytes / work.least_bytes,
             "spills": sum(launch.spills for launch in modelled.launches),
             "buffer_bytes": max((launch.buffer_bytes for launch in modelled.launches), default=0),
+            "workspace_bytes": _own_tensors(work) + max(launch.workspace_bytes for launch in modelled.launches),
+            "per_launch": [
+                {"kernel": launch.kernel, "workspace_bytes": launch.workspace_bytes} for launch in modelled.launches
+            ],
             "traffic_bytes": found.traffic_bytes,
             "copied_bytes": found.copied_bytes,
             "launches": len(modelled.launches),
@@ -77,6 +88,24 @@ class CostModel(Timer):
             timeline.save_picture(modelled, self.timeline, title)
         if self.trace:
             timeline.save_trace(modelled, self.trace)
+
+
+def allocated_by(work: Work, mode: str, allocator: Any) -> int | None:
+    """A call's peak beside its inputs and outputs. PyPTO takes its workspace from PyTorch, so that is counted too."""
+    if not hasattr(allocator, "max_memory_allocated"):
+        return None
+    outputs = call.allocate(work.operator, work.arguments)
+    allocator.reset_peak_memory_stats()
+    before = allocator.memory_allocated()
+    call.launch(work.operator, outputs, work.arguments, mode)
+    return allocator.max_memory_allocated() - before
+
+
+def _own_tensors(work: Work) -> int:
+    """The most bytes that the launch function holds at once in tensors that it makes."""
+    with EMU.kernels_off(), record.track() as calls:
+        call.call(work.operator, work.arguments, EMU.name)
+    return calls[-1].workspace_bytes
 
 
 def _example_cycles(work: Work, requests: list[choice.Request]) -> int | None:

@@ -45,10 +45,11 @@ def show_measured(console: Console, rows: Sequence[Row]) -> None:
             figure(row["gbps"], ",.0f"),
             figure(row["tflops"], ",.1f") if row["flops"] > 10 * row["bytes"] else "",
             figure(row["share_of_limit"], ".0%", f" of {row['limit']}"),
+            _megabytes(row.get("workspace_bytes")),
         )
         for row in rows
     ]
-    console.print(report.table(headings, cells, left=4))
+    console.print(report.table((*headings, "workspace MB"), cells, left=4))
     _show_source(console, rows)
 
 
@@ -64,10 +65,11 @@ def show_modelled(console: Console, rows: Sequence[Row]) -> None:
             str(row["spills"]),
             figure(row["buffer_bytes"], ","),
             figure(row["limit_us"] / row["estimate_us"], ".0%", f" of {row['limit']}"),
+            _megabytes(row["workspace_bytes"]),
         )
         for row in rows
     ]
-    console.print(report.table(headings, cells, left=4))
+    console.print(report.table((*headings, "workspace MB"), cells, left=4))
     console.print(
         f"Estimates are modelled, for {rows[0]['vector_cores']} vector cores (--chip) and "
         f"{rows[0]['assumed_gbps']:g} GB/s of memory (--bandwidth). "
@@ -98,6 +100,14 @@ def _show_model(console: Console, rows: Sequence[Row]) -> None:
         for row in rows
     ]
     console.print(report.table((*headings, "cycles in example tiles"), cells, left=3))
+    for row in rows:
+        if row["launches"] > 1:
+            each = (f"{launch['kernel']} {_megabytes(launch['workspace_bytes'])}" for launch in row["per_launch"])
+            console.print(f"{row['op']} {row['case']}, workspace MB by launch: {', '.join(each)}")
+
+
+def _megabytes(size: int | None) -> str:
+    return "" if size is None else f"{size / 1e6:,.1f}"
 
 
 def _naming(row: Row) -> tuple[str, ...]:
