@@ -53,6 +53,14 @@ def test_numpys_numbers_are_taken(path):
     assert torch.equal(path("attention")(X, X, X, np.True_, np.float32(0.5)), ops.attention(X, X, X, True, 0.5))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_still_finds_the_op():
+    def function(x):
+        return torch.ops.tilebook.softmax(x, 1)
+
+    assert torch.equal(torch.jit.script(function)(X), ops.softmax(X, 1))
+
+
 def test_a_factory_takes_them_too():
     assert torch.ops.tilebook.linspace(np.int64(1), np.float32(2), 3).tolist() == [1, 1.5, 2]
 

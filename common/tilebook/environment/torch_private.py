@@ -53,6 +53,8 @@ def without_autocast() -> contextlib.AbstractContextManager[Any]:
 def call_through(op: Any, screen: Callable[..., Any]) -> None:
     """Send Python's calls of a torch.ops entry to screen(call, *args, **kwargs), before any argument is converted."""
     op._op = functools.update_wrapper(functools.partial(screen, op._op), op._op)
+    if isinstance(op, torch._ops.OpOverloadPacket):  # TorchScript knows an op by that function
+        torch.jit._builtins._register_builtin(op._op, op._qualified_op_name)
 
 
 def has_global_hooks() -> bool:
