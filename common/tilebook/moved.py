@@ -21,6 +21,7 @@ _MOVED = {
     "check.precision": ["contract.precision", "contract.bounds"],
     "ascend.chip": ["tiling.chip"],
     "cuda.backend": ["runtime.cuda"],
+    "cuda.formulas": ["legacy.cuda_formulas"],
     "cuda.bench": ["bench.cuda"],
     **{f"emu.{name}": [f"hosting.{name}"] for name in ("cost_model", "graphs", "language", "later", "standin")},
     **{
