@@ -4,6 +4,7 @@ import ast
 import builtins
 import dataclasses
 import importlib.util
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -39,6 +40,20 @@ def load_alone(path):
     return module
 
 
+def assert_no_gradient_is_dropped(function, operator, said):
+    named = operator.named(operator.arguments(operator.cases[0], operator.cases[0].dtypes[0]))
+    for name in (name for name, value in named.items() if torch.is_tensor(value) and value.is_floating_point()):
+        leaf = named[name].clone().requires_grad_()
+        try:
+            with private.intercept(emu.run_kernel):
+                sum(out.sum() for out in as_tuple(function(**named | {name: leaf})) if out.requires_grad).backward()
+        except NotImplementedError as error:
+            assert "cannot give a gradient" in str(error)
+            assert f"{operator.name} raises" in said or re.search(rf"raises if asked .*\b{name}\b", said)
+        else:
+            assert leaf.grad is not None
+
+
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_every_sample_leaves_home_with_the_same_values(sample, command):
     status, _, said = command("export", sample)
@@ -51,6 +66,8 @@ def test_every_sample_leaves_home_with_the_same_values(sample, command):
         wanted = as_tuple(call.call(operator, ours, "emu"))
         pairs = [*zip(got, wanted, strict=True), *((ours[i], theirs[i]) for i in operator.changed_places)]
         assert all(same_bits(*pair) for pair in pairs), case
+    for operator in catalog.select(sample):
+        assert_no_gradient_is_dropped(getattr(module, operator.name), operator, said)
     assert "Space" not in {node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name)}
     lint = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select=F", f"{sample}_pypto.py"]
     assert (done := subprocess.run(lint, capture_output=True, text=True)).returncode == 0, done.stdout
@@ -79,7 +96,42 @@ def test_the_backward_comes_along_unless_left_out(tmp_path, command):
     with private.intercept(emu.run_kernel):
         got = torch.autograd.grad(load_alone("scaled_pypto.py").scaled(x, w).sum(), (x, w))
     torch.testing.assert_close(got, (2 * x * w, x * x))
-    assert "backward" not in command("export", folder, "--forward-only", "-o", "-")[2]
+    with private.intercept(emu.run_kernel), pytest.raises(NotImplementedError, match="second derivative"):
+        torch.autograd.grad(load_alone("scaled_pypto.py").scaled(x, w).sum(), x, create_graph=True)
+
+    assert "raises if it is asked for a gradient" in command("export", folder, "--forward-only", "--force")[2]
+    assert "launch_keeping" not in Path("scaled_pypto.py").read_text()
+    with private.intercept(emu.run_kernel):
+        y = x + load_alone("scaled_pypto.py").scaled(x, w)
+    with pytest.raises(NotImplementedError, match="--forward-only"):
+        y.sum().backward()
+
+
+def test_the_plain_kernel_can_go_alone(command):
+    for flags in [], ["--plain"]:
+        assert command("export", "rms_norm", "--forward-only", "-o", f"with_{len(flags)}.py", *flags)[0] == 0
+    whole, plain = (Path(f"with_{count}.py").read_text() for count in range(2))
+    assert plain.count("pypto.frontend.jit") == 1 < whole.count("pypto.frontend.jit")
+    assert len(plain) < len(whole) / 2
+
+
+@pytest.mark.parametrize(
+    ("filed", "cores"),
+    [
+        ({"chip": "Ascend910B4-1", "basis": "measured"}, 40),
+        ({"chip": "Ascend910_9362", "basis": "measured", "cube_cores": 20}, 40),
+        ({"chip": "A2A3-40", "basis": "modelled"}, 40),
+        ({"chip": "Ascend910B2C", "basis": "measured"}, 48),
+    ],
+)
+def test_the_file_is_for_the_chip_that_was_tuned_on(filed, cores, own_sample, command, monkeypatch):
+    monkeypatch.delenv("TILEBOOK_CHIP", raising=False)
+    folder = own_sample("tuned")
+    rule, problem = catalog.import_file(folder / "tuned.py").choose_tiling, (37, 50, torch.float32)
+    tiling = dataclasses.asdict(rule.by_rule(*problem))
+    store.save(rule.key("tuned", problem) | {"source": rule.source, "tiling": tiling} | filed)
+    assert "1 tuned tilings" in command("export", folder)[2]
+    assert cores == load_alone("tuned_pypto.py").VECTOR_CORES
 
 
 def test_nothing_is_overwritten_unasked(own_sample, command):

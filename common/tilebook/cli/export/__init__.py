@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tilebook import runtime
 from tilebook.cli import options
-from tilebook.contract import catalog
+from tilebook.contract import catalog, layout
 from tilebook.errors import SetupError
 
 
@@ -20,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o", "--output", metavar="FILE", type=options.output_file, help="default: NAME_pypto.py here; - is stdout"
     )
     parser.add_argument("--force", action="store_true", help="overwrite the file if it exists")
-    parser.add_argument("--forward-only", action="store_true", help="leave the backward kernels out")
+    parser.add_argument("--plain", action="store_true", help="leave fast/ out: shorter, and right for every input")
+    parser.add_argument("--forward-only", action="store_true", help="leave the backward out; a gradient then raises")
     parser.add_argument("--chip", help="the chip to tile for, such as 910B3 (default: the one that you tuned on)")
 
 
@@ -28,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     runtime.backend_for("emu")
 
     from tilebook import report
-    from tilebook.cli.export import program, proof, tunings
+    from tilebook.cli.export import function, program, proof, tunings
     from tilebook.pytorch.registry import identifier
 
     operators = catalog.select(args.name)
@@ -38,15 +39,18 @@ def run(args: argparse.Namespace) -> int:
     target = args.output or options.output_file(f"{identifier(title)}_pypto.py")
     if target != "-" and os.path.lexists(target) and not args.force:
         raise SetupError(f"{target} exists, and was left as it is. Name another file with -o, or add --force.")
-    if target != "-" and Path(target).resolve() in catalog.files_of(operators[0].folder):
+    if target != "-" and Path(target).resolve() in layout.files_of(operators[0].folder):
         raise SetupError(f"{target} is one of the sample's own files. Name another file with -o.")
 
-    text, tuned = program.write(operators, tunings.chip_for(operators, args.chip), not args.forward_only)
-    cases = proof.run(text, operators, not args.forward_only)
+    exported = [function.plan(catalog.plain(op) if args.plain else op, not args.forward_only) for op in operators]
+    text, tuned = program.write(exported, tunings.chip_for(operators, args.chip))
+    cases = proof.run(text, exported)
     report.write(target, text.rstrip("\n"))
     names = ", ".join(identifier(operator.name) for operator in operators)
     report.console(target).print(
         f"Wrote {target} with {names}: {len(text.splitlines())} lines, {tuned} tuned tilings. "
-        f"It passed {cases} cases in emu."
+        f"It passed {cases} cases in emu.",
+        *map(str, exported),
+        sep="\n",
     )
     return 0

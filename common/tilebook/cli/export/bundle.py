@@ -6,6 +6,7 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import itertools
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +17,7 @@ from typing import Any
 import torch
 
 from tilebook.cli.export.text import Edit, Text, free_names, stored
+from tilebook.contract import layout
 from tilebook.contract.loading import import_file
 from tilebook.errors import SetupError, TilebookError
 from tilebook.tiling import chip, choice
@@ -69,9 +71,9 @@ class Bundle:
         body = _text(module).tree.body
         if statements := [statement for statement in body if name in stored(statement)]:
             if (module, name) not in self._names:
-                stem = module.__name__.rpartition(".")[2]
-                choices = (wanted or name, f"_{name}", f"{stem}_{name}", f"_{stem}_{name}")
-                self._names[module, name] = next(new for new in choices if new not in self._names.values())
+                self._names[module, name] = next(
+                    new for new in _names_for(module, wanted or name) if new not in self._names.values()
+                )
             if isinstance(value, choice.Tunable):
                 self.rules[self._names[module, name]] = value
             found += [self._take(module, statement) for statement in statements]
@@ -149,8 +151,8 @@ class Bundle:
         return call, f"types.SimpleNamespace({', '.join(f'{f}={self._names[chip, c]}' for f, c in names.items())})"
 
     def in_order(self) -> list[Definition]:
-        """Constants and classes, the sample's kernels as it has them, our helpers, and then the argument checks."""
-        modules = list(dict.fromkeys(definition.module for definition in self.definitions.values()))
+        """Constants and classes, the plain kernels, the fast ones, our helpers, and then the argument checks."""
+        modules = sorted(dict.fromkeys(definition.module for definition in self.definitions.values()), key=_is_fast)
         ordered: dict[Definition, None] = {}
 
         def rank(definition: Definition) -> tuple[Any, ...]:
@@ -171,6 +173,20 @@ class Bundle:
         for definition in sorted(self.definitions.values(), key=rank):
             place(definition, False, set())
         return list(ordered)
+
+
+def _names_for(module: ModuleType, name: str) -> Iterator[str]:
+    stem = module.__name__.rpartition(".")[2]
+    yield name
+    if name.startswith("launch") and not _is_fast(module):
+        stem = "plain"
+    yield f"{stem}_{name}" if stem.isidentifier() else f"_{name}"
+    yield from (f"{name}_{number}" for number in itertools.count(2))
+
+
+def _is_fast(module: ModuleType) -> bool:
+    file = Path(inspect.getfile(module))
+    return layout.sample_of(file) != file.parent
 
 
 @functools.cache

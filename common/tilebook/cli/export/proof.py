@@ -12,24 +12,28 @@ from tilebook import emu
 from tilebook.ascend import private
 from tilebook.check import selection
 from tilebook.check.verify import Judge, Run
-from tilebook.cli.export.program import backward_of
-from tilebook.contract.backward import differentiate
+from tilebook.cli.export.function import Exported
+from tilebook.contract.backward import Gradients, differentiate
 from tilebook.contract.loading import import_file
 from tilebook.contract.operator import Arguments, Operator, as_tuple
 from tilebook.errors import KernelError
 from tilebook.pytorch.registry import identifier
 
 
-def run(text: str, operators: Sequence[Operator], with_backward: bool) -> int:
+def run(text: str, exported: Sequence[Exported]) -> int:
     """Returns the number of cases."""
-    chosen = selection.checks(operators, "emu")
+    gradients = {each.operator: each.gradients for each in exported}
+    chosen = selection.checks(list(gradients), "emu")
     with tempfile.TemporaryDirectory(prefix="tilebook-") as folder, private.intercept(emu.run_kernel):
         (file := Path(folder, "exported.py")).write_text(text, encoding="utf-8")
         for operator, case, dtype in chosen:
             try:
                 function = getattr(import_file(file), identifier(operator.name))
                 problem = _problem(
-                    operator, function, operator.arguments(case, dtype), with_backward and case.check_gradients
+                    operator,
+                    function,
+                    operator.arguments(case, dtype),
+                    gradients[operator] if case.check_gradients else None,
                 )
             except Exception as error:
                 problem = repr(error)
@@ -41,22 +45,28 @@ def run(text: str, operators: Sequence[Operator], with_backward: bool) -> int:
     return len(chosen)
 
 
-def _problem(operator: Operator, function: Callable[..., Any], arguments: Arguments, with_backward: bool) -> str | None:
+def _problem(
+    operator: Operator, function: Callable[..., Any], arguments: Arguments, gradients: Gradients | None
+) -> str | None:
     def judged(what: Operator, values: Arguments, give: Callable[[], Sequence[Tensor]]) -> str | None:
         judge = Judge(what, values, "emu")
         return judge.verdict(judge.attempt(0, _copying(give))).problem
 
     problem = judged(operator, arguments, lambda: as_tuple(function(**operator.named(arguments))))
-    if problem or not (gradients := with_backward and backward_of(operator)):
+    if problem or not gradients:
         return problem
     named = operator.named(arguments)
-    leaves = {n: named[n].detach().requires_grad_() for n in gradients.of if isinstance(named[n], Tensor)}
+    leaves = {n: named[n].detach().requires_grad_() for n in gradients.of if _is_float(named[n])}
     outputs = as_tuple(function(**named | leaves))
     values = gradients.after(arguments, as_tuple((gradients.keeping or operator).infer(**named)))
     found = dict(
         zip(leaves, differentiate(outputs, values[1 : 1 + len(outputs)], [*leaves.values()]) or (), strict=True)
     )
     return judged(gradients, values, lambda: [found.get(name, torch.empty(0)) for name in gradients.of])
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
 
 
 def _copying(give: Callable[[], Sequence[Tensor]]) -> Run:

@@ -108,10 +108,3 @@ def _unused_parameters(text: Text, functions: Collection[str]) -> Iterator[Edit]
 
 def _unused(text: Text, public: Collection[str]) -> Iterator[Edit]:
     yield from ((*text.lines_of(statement), "") for statement in _dead(text.tree.body, set(public)))
-    used = {use.id for use in free_names(text.tree)}
-    for statement in text.tree.body:
-        if isinstance(statement, ast.Import | ast.ImportFrom):
-            needed = [alias for alias in statement.names if (alias.asname or alias.name.partition(".")[0]) in used]
-            if needed != statement.names:
-                statement.names = needed
-                yield *text.lines_of(statement), f"{ast.unparse(statement)}\n" if needed else ""

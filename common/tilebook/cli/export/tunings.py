@@ -50,8 +50,11 @@ def stored_for(rule: choice.Tunable[Any], function: ast.FunctionDef, operators: 
     for operator, name, dtypes, bucket in store.in_use():
         if operator in operators and name == rule.name:
             sizes, types = iter(bucket.split("x", is_dtype.count(False) - 1)), iter(dtypes.split(","))
-            problem = tuple(parse_dtype(next(types)) if dtype else _literal(next(sizes, "")) for dtype in is_dtype)
-            with choice.launching(operator):
+            # The entry may be for another file's rule of the same name, which takes other arguments.
+            with choice.launching(operator), contextlib.suppress(SetupError, TypeError, ValueError):
+                problem = tuple(
+                    parse_dtype(next(types, "")) if dtype else _literal(next(sizes, "")) for dtype in is_dtype
+                )
                 if tuned := rule.stored(problem):
                     found.setdefault(problem, tuned[0])
     return found
