@@ -8,8 +8,9 @@ import torch.nn.functional as F
 
 triton = pytest.importorskip("triton")
 
-from tilebook.cuda.blocks import load_block, store_block  # noqa: E402
 from tilebook.cuda.formulas import activate  # noqa: E402
+
+from tilebook.cuda.blocks import load_block, store_block  # noqa: E402
 from tilebook.cuda.toolchain import tl  # noqa: E402
 
 NAMES = {

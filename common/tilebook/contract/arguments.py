@@ -55,7 +55,8 @@ def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
 def require_int(name: str, value: Any, held_by: torch.dtype | None = None) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral | torch.SymInt):
         raise ArgumentTypeError(f"{name}: expected an int, got {type(value).__name__} {value!r}")
-    if held_by and not torch.iinfo(held_by).min <= value <= torch.iinfo(held_by).max:
+    number: Any = value  # int() would fix a symbolic one
+    if held_by and not torch.iinfo(held_by).min <= number <= torch.iinfo(held_by).max:
         raise ArgumentError(f"{name}: expected an int that {held_by} holds, got {value}")
 
 

@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
-
 
 @dataclasses.dataclass(frozen=True)
 class Sharding:
@@ -19,7 +17,7 @@ class Sharding:
     # What replaces arguments in every process but the first, so that the sum has a bias only once.
     once: Callable[..., dict[str, Any]] | None = None
     # For a loss with PyTorch's `reduction`: which of its items a mean counts.
-    counted: Callable[..., Tensor] | None = None
+    counted: Callable[..., Any] | None = None
 
     @classmethod
     def elements(cls, *names: str) -> "Sharding":
