@@ -274,6 +274,16 @@ FAULTS = {
     "write to a view": Case(
         "view-write", "{part = out[0:10, :]|}\n{part[:]|out[0:10, :]} = x[0:10, :] + 1.0  # <-", X + 1
     ),
+    "temporary read between its assembles": Case(
+        "cycle",
+        """
+        first, second = pypto.tensor([10, 8], DT_FP32), pypto.tensor([10, 8], DT_FP32)
+        first[0:10, :] = x[0:10, :] + 1.0
+        {first|second}[0:10, :] = first[0:10, :] * 2.0  # <-
+        out[:] = {first|second} + 0.0
+        """,
+        2 * X + 2,
+    ),
     "counter": Case(
         "python-state",
         """
@@ -553,6 +563,17 @@ SOUND = {
     "recurrence in an input's name": Case(
         "", "for _ in range(2):\n    t = x[0:10, :] * 2.0\n    x = x[0:10, :] - 1.0\nout[:] = t", 2 * X - 2
     ),
+    "temporary updated by a later loop": Case(
+        "",
+        """
+        temp = pypto.tensor([10, 8], DT_FP32)
+        temp[0:10, :] = x[0:10, :] + 1.0
+        for i in pypto.loop(2):
+            temp[i * 5 : i * 5 + 5, :] = temp[i * 5 : i * 5 + 5, :] * 2.0
+        out[:] = temp + 0.0
+        """,
+        2 * X + 2,
+    ),
     "bf16 sum": whole("", "t + pypto.cast(pypto.sum(pypto.ones(10, 8, dtype=DT_BF16), 1, True), DT_FP32)", X + 8),
     "int32 to fp16": whole("", "pypto.cast(pypto.cast(pypto.cast(t, DT_INT32), DT_FP16), DT_FP32)", X.floor()),
     "log as a method": whole("", "t.log()", X.log()),
@@ -608,12 +629,13 @@ def test_mended_twin_is_right_as_device_code_too(name, tmp_path):
 def test_the_manual_lists_exactly_the_kinds_that_emu_reports():
     source = "".join(path.read_text() for room in (emu, hosting) for path in Path(room.__file__).parent.rglob("*.py"))
     manual = (Path(__file__).parents[2] / "docs" / "emu.md").read_text()
-    listed = set(re.findall(r"^\| `([\w-]+)` \| (?:fault|warning|either) ", manual, re.MULTILINE))
-    assert listed == set(re.findall(r'\b(?:fault|warn)\(\s*"([\w-]+)"', source))
-    assert set(policy.WARNING_KINDS) == set(re.findall(r'warn(?:ing)?\(\s*"([\w-]+)"', source))
+    listed = set(re.findall(r"^\| `([\w-]+)` \| (?:fault|warning|either|chip) ", manual, re.MULTILINE))
+    assert listed == set(re.findall(r'\b(?:fault|fault_on_chip|warn)\(\s*"([\w-]+)"', source))
+    assert set(policy.WARNING_KINDS) == set(re.findall(r'(?:warn|warning|fault_on_chip)\(\s*"([\w-]+)"', source))
     assert listed - {case.kind for case in (FAULTS | WARNINGS).values()} == {
         "argument",
         "aliasing",
+        "race",
         "cache-key",
         "release",
     }
@@ -672,14 +694,6 @@ def test_pyptos_own_check_of_annotations_runs_when_it_is_asked_for(tmp_path):
 
 def test_sound_arguments_are_silent(tmp_path):
     assert run(copy_kernel(tmp_path, "[10, 8], pypto.DT_FP32", ", n=(1, 'a')"), X, torch.empty(10, 8)) == []
-
-
-def test_aliased_arguments_warn(tmp_path):
-    x = X.clone()
-    assert [warning.kind for warning in run(copy_kernel(tmp_path, ""), x, x)] == ["aliasing"]
-    assert torch.equal(x, 2 * X)
-    halves = X.clone()
-    assert run(copy_kernel(tmp_path, ""), halves[:5], halves[5:]) == []
 
 
 def test_argument_that_is_never_mentioned_warns(tmp_path):

@@ -158,7 +158,7 @@ def running_sum(x: rows(), out: rows()):
     for i in pypto.loop(1, x.shape[0], submit_before_loop=True):
         temp[i : i + 1, :] = temp[i - 1 : i, :] + x[i : i + 1, :]
     for j in pypto.loop(x.shape[0]):
-        out[j : j + 1, :] = out[j : j + 1, :] + temp[j : j + 1, :]
+        out[j : j + 1, :] = x[j : j + 1, :] + temp[j : j + 1, :]
 
 
 @pytest.mark.parametrize("kernel", [softmax, running_sum], ids=lambda kernel: kernel.__name__)

@@ -184,11 +184,13 @@ def applied(formula, x, dtype=None, shape=None):
 def test_a_tile_keeps_its_values_when_its_source_is_written():
     @pypto.frontend.jit
     def swap_halves(x: pypto.Tensor()):
-        top, bottom = x[0:2, :], x[2:4, :]
-        x[0:2, :] = bottom
-        middle = x[1:3, :]
-        x[2:4, :] = top
-        x[4:6, :] = middle
+        top, bottom = x[0:2, :] + 0.0, x[2:4, :] + 0.0
+        for _ in pypto.loop(1, submit_before_loop=True):
+            x[0:2, :] = bottom
+        middle = x[1:3, :] + 0.0
+        for _ in pypto.loop(1, submit_before_loop=True):
+            x[2:4, :] = top
+            x[4:6, :] = middle
 
     x = X[:6].clone()
     assert run(swap_halves, x) == []

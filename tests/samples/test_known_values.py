@@ -163,7 +163,6 @@ def test_silu_in_the_negative_tail(run):
     expect(run("silu", run.tensor([-12], float16)), [-7.37309e-5])
 
 
-@pytest.mark.filterwarnings("ignore:.*share memory")  # emu rightly says that PyPTO promises nothing here
 def test_silu_into_its_own_input(run):
     x = run.tensor([-1, 0, 2])
     call.launch(catalog.shipped("activation", "silu"), [x], (x,), run.name)

@@ -36,9 +36,7 @@ def launch(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
 def _watch_compiles() -> None:
     def note(name: str) -> None:
         if (kernel := _launching.get()) is not None:
-            code = private.source_function(kernel).__code__
-            if name in code.co_varnames[: code.co_argcount]:  # the cores themselves read any other tensor
-                _scheduled_by.setdefault(code, set()).add(name)
+            _scheduled_by.setdefault(private.source_function(kernel).__code__, set()).add(name)
 
     private.on_element_read(note)
 

@@ -172,12 +172,14 @@ def _model_cores(cube_cores: int) -> None:
 
 
 def on_element_read(listener: Callable[[str], None]) -> None:
-    """From now on, tell `listener` the tensor's name whenever a compile records a scalar such as `lengths[i]`."""
+    """From now on, tell `listener` the tensor's name whenever a compile records `argument[i]` as a scalar."""
     read = pypto.pypto_impl.GetTensorData
 
     def noting(tensor: Any, index: Any) -> Any:
-        listener(tensor.GetName())
-        return read(tensor, index)
+        scalar = read(tensor, index)
+        if "GetInputData" in getattr(scalar, "Dump", scalar.__str__)():  # the cores themselves read any other tensor
+            listener(tensor.GetName())
+        return scalar
 
     pypto.pypto_impl.GetTensorData = noting
 

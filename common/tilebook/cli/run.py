@@ -48,11 +48,11 @@ def run(args: argparse.Namespace) -> int:
     from tilebook.hosting import host_kernels
 
     ignore = [kind for kinds in args.ignore for kind in kinds.split(",")]
+    hosted = host_kernels(
+        args.run_mode, allow_partial=args.allow_partial, ignore=ignore, strict=args.strict, lenient=False
+    )
     try:
-        with (
-            host_kernels(args.run_mode, allow_partial=args.allow_partial, ignore=ignore, strict=args.strict) as faults,
-            _without_a_chip(args.run_mode, args.no_npu),
-        ):
+        with hosted as faults, _without_a_chip(args.run_mode, args.no_npu):
             _run_as_main(argv, args.is_module)
             if faults:
                 print("tilebook: the script carried on after a kernel failed.", file=sys.stderr)

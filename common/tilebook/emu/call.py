@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import cast
 
+from tilebook.emu.dataflow import Dataflow
 from tilebook.emu.faults import Site
 from tilebook.emu.state import Run, current
 from tilebook.emu.tile import Tile
@@ -12,6 +13,7 @@ from tilebook.emu.tile import Tile
 class Call(Run):
     arguments: list[Tile] = field(default_factory=list)
     assigned_views: dict[int, tuple[Tile, Site]] = field(default_factory=dict)  # the latest for each step
+    flow: Dataflow = field(default_factory=Dataflow)
 
 
 def this_call() -> Call:

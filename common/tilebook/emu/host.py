@@ -13,9 +13,14 @@ from tilebook.softchip import launch as softchip
 __getattr__ = moved.names_from(__name__)
 
 
-def run_kernel(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def run_kernel(
+    kernel: private.Kernel,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    audience: policy.Audience = policy.Audience.CHECK,
+) -> None:
     """Run one call of a jit kernel on CPU tensors. A partly written output only warns: a later call may finish it."""
-    written = launch(kernel, args, kwargs)
+    written = launch(kernel, args, kwargs, audience)
     if any(output.boxes is not None for output in written):
         ledger = outputs.Ledger()
         ledger.add(written)

@@ -10,11 +10,12 @@ import pypto
 import torch
 
 from tilebook.ascend import private
-from tilebook.emu import alias, arguments, bodies, hooks, releases, syntax
+from tilebook.emu import alias, arguments, bodies, hooks, races, releases, syntax
 from tilebook.emu.call import Call, this_call
 from tilebook.emu.faults import Site, fault, raised_at
 from tilebook.emu.ops.memory import require_clean
 from tilebook.emu.outputs import Written
+from tilebook.emu.policy import Audience
 from tilebook.emu.redirect import emulating
 from tilebook.emu.scalar import Scalar
 from tilebook.emu.state import warn
@@ -23,7 +24,9 @@ from tilebook.emu.tile import Tile
 _WRITE_FIX = "write the result with `out[:] = ...` or pypto.assemble."
 
 
-def launch(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Written]:
+def launch(
+    kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], audience: Audience = Audience.CHECK
+) -> list[Written]:
     """Run a call of a jit kernel, and say what it wrote."""
     source = private.source_function(kernel)
     code = source.__code__
@@ -43,7 +46,7 @@ def launch(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
             if tile.name not in _mentioned(code) and wrote and not hooks.is_filled(tile.data):
                 warn("unwritten", f"{code.co_name} never mentions its argument {tile.label}.", _WRITE_FIX, site)
 
-    return execute(code.co_name, site, code.co_varnames, tensors, annotations, body)
+    return execute(code.co_name, site, code.co_varnames, tensors, annotations, body, audience)
 
 
 def execute(
@@ -53,9 +56,10 @@ def execute(
     tensors: Sequence[Any],
     annotations: Sequence[Any],
     body: Callable[[list[Tile], Mapping[str, Scalar]], None],
+    audience: Audience,
 ) -> list[Written]:
     """Run a kernel's `body` on tiles of `tensors` and the sizes of their named axes."""
-    run = Call()
+    run = Call(audience)
     with emulating(run), torch.autocast("cpu", enabled=False):
         tiles, axes = arguments.as_tiles(parameters, tensors, annotations, site)
         run.arguments += tiles
@@ -71,7 +75,7 @@ def execute(
         written = [_finished(tile, len(outputs) > 1) for tile in outputs]
         _check_views(run)
         written += _unreached_outputs(run, tiles, name, site)
-        _check_aliasing(tiles, site)
+        races.check(run.flow)
     return written
 
 
@@ -143,15 +147,6 @@ def _unreached_outputs(run: Call, tiles: list[Tile], name: str, site: Site) -> l
     if wrote_nothing and not missed:  # a helper function does the writing; outputs come last by convention
         missed = tiles[-1:]
     return [Written(tile.name, tile.data, [], site) for tile in missed if tile.data.numel()]
-
-
-def _check_aliasing(tiles: list[Tile], site: Site) -> None:
-    for first, second in arguments.overlapping(tiles):
-        if alias.owner_of(first) is alias.owner_of(second):
-            continue  # `cache_out[:] = scatter_update(cache, ...)` tells PyPTO so
-        if any(a.is_written and (b.is_written or b.used) for a, b in ((first, second), (second, first))):
-            problem = f"{first.label} and {second.label} share memory, but PyPTO orders its work as if they did not."
-            warn("aliasing", problem, "give the output a tensor of its own.", site)
 
 
 @functools.lru_cache(maxsize=256)

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import enum
 import linecache
 import re
 import warnings
@@ -16,9 +17,17 @@ WARNING_KINDS = (
     *("unwritten", "bounds", "padding", "overlap", "rebound", "view-write", "python-state", "argument", "aliasing"),
     *("cache-key", "loop-order", "shadowed", "stale-move", "inplace-reshape", "dynamic-operand", "reciprocal"),
     *("bf16-compare", "int-compare", "sum-dtype", "reduce-rank", "where-scalar", "lrelu-slope", "scalar-range"),
-    *("pad-value", "cast-pair", "arange-step", "matmul-axis", "combine-axis", "release"),
+    *("pad-value", "cast-pair", "arange-step", "matmul-axis", "combine-axis", "release", "race"),
 )
 _COMMENT = re.compile(r"#\s*tilebook:\s*ignore\b(?:\[([^\]]*)\])?")
+
+
+class Audience(enum.Enum):
+    """Who a kernel is run for."""
+
+    CHECK = enum.auto()  # `tilebook check`, and the other commands that take a sample
+    SCRIPT = enum.auto()  # `tilebook run`
+    PROGRAM = enum.auto()  # a caller of `tilebook.ops` or host_kernels
 
 
 class _Policy(NamedTuple):
@@ -44,11 +53,11 @@ def applied(ignore: Collection[str], strict: bool) -> Iterator[None]:
         _policies.remove(policy)
 
 
-def emit_warning(kind: str, problem: str, fix: str, site: Site) -> None:
+def emit_warning(kind: str, problem: str, fix: str, site: Site, fatal: bool = False) -> None:
     policy = _policies[-1]
     if kind in policy.ignore or _is_silenced_in_source(kind, site):
         return
-    if policy.strict or kind in fatal_kinds.get():
+    if fatal or policy.strict or kind in fatal_kinds.get():
         raise fault(kind, problem, f"{fix} To accept it, end the line with `# tilebook: ignore[{kind}]`.", site)
     warning = KernelWarning(f"{site}: {problem} [{kind}]\nFix: {fix}")
     warning.kind, warning.site = kind, site

@@ -8,7 +8,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from tilebook.emu.faults import Site, here
-from tilebook.emu.policy import emit_warning
+from tilebook.emu.policy import Audience, emit_warning
 from tilebook.emu.trace import Trace
 
 
@@ -44,6 +44,7 @@ class Body:
 
 @dataclass
 class Run:
+    audience: Audience = Audience.CHECK
     is_sketch: bool = False  # on zeros, only to make a block's variables: see `hosting.graphs`
     trace: Trace = field(default_factory=Trace)
     loops: list[Loop] = field(default_factory=list)
@@ -71,9 +72,14 @@ class _Current(threading.local):
 current = _Current()
 
 
-def warn(kind: str, problem: str, fix: str, site: Site | None = None) -> None:
+def fault_on_chip(kind: str, problem: str, fix: str, site: Site | None = None) -> None:
+    """The chip would go wrong, but emu's own values are right. So a program that only wants those is only warned."""
+    warn(kind, problem, fix, site, fatal=current.run.audience is not Audience.PROGRAM)
+
+
+def warn(kind: str, problem: str, fix: str, site: Site | None = None, fatal: bool = False) -> None:
     """Warn once in a call for each line, however often a loop passes it."""
     site = site or here()
     if (kind, site) not in current.run.warned and not current.run.is_sketch:
         current.run.warned.add((kind, site))
-        emit_warning(kind, problem, fix, site)
+        emit_warning(kind, problem, fix, site, fatal)

@@ -15,7 +15,7 @@ from tilebook.emu.faults import Site, here
 from tilebook.emu.scalar import Scalar
 from tilebook.emu.state import Loop, current
 from tilebook.emu.trace import Step
-from tilebook.emu.writes import WriteLog
+from tilebook.emu.writes import Box, WriteLog
 from tilebook.errors import UnsupportedError
 
 _TORCH_DTYPES = {
@@ -74,7 +74,11 @@ class Tile(pypto.Tensor):
     home: torch.Tensor | None = None  # for a kernel's argument: the caller's memory
     reshaped_in_place = False
     blank = False  # declared by pypto.tensor, and not written yet
+    declared_in = -1  # the graph, for one that pypto.tensor made
     view_of: Tile | None = None
+    window: tuple[Tile, Box] | None = None  # for a view of an argument: the part that each use of the view loads anew
+    origin = 0  # in the call's dataflow, the operation that gave it its values
+    viewed: tuple[int, Site] | None = None  # the last graph that read it as a tensor, and the first line there
     unrounded: torch.Tensor | None = None  # for a bf16 result: the fp32 that the chip passes to the next operation
     is_widened = False  # the fp32 copy of a bf16 operand
     history: WriteLog | None = None

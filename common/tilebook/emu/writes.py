@@ -25,6 +25,7 @@ class Write(NamedTuple):
     depth: int  # how many loops were open
     graph: int
     whole: bool  # by `tensor[:] = ...`, whose order PyPTO tracks by itself
+    operation: int = 0  # its number in the call's dataflow
 
 
 class WriteLog:

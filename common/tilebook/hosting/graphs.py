@@ -22,6 +22,7 @@ from tilebook.emu.call import Call, this_call
 from tilebook.emu.faults import PYPTO_FOLDER, KernelFault, Site, fault, here
 from tilebook.emu.launch import execute
 from tilebook.emu.outputs import Written
+from tilebook.emu.policy import Audience
 from tilebook.emu.redirect import emulating
 from tilebook.emu.scalar import Scalar
 from tilebook.emu.tile import OPERATIONS, Tile, torch_dtype
@@ -63,7 +64,7 @@ class Graph:
             if list(shape) != tensor.shape:
                 tensor.__dict__ = vars(pypto.Tensor(list(shape), dtype, tensor.name))
 
-    def launch(self, tensors: Sequence[Any]) -> list[Written]:
+    def launch(self, tensors: Sequence[Any], audience: Audience) -> list[Written]:
         if len(tensors) != len(self.arguments):
             problem = f"{self.name} was built for {len(self.arguments)} tensors, and is run on {len(tensors)}."
             raise fault("argument", problem, f"pass one for each tensor that is named at {self.site}.")
@@ -76,7 +77,8 @@ class Graph:
                 parameters = [variables[name] for name in self._code.co_varnames[: self._code.co_argcount]]
                 bodies.call(types.FunctionType(self._code, variables), parameters, axes, {})
 
-            return execute(self.name, self.site, self.names, tensors, [*map(self._annotation, self.arguments)], body)
+            annotations = [*map(self._annotation, self.arguments)]
+            return execute(self.name, self.site, self.names, tensors, annotations, body, audience)
 
     def _annotation(self, tensor: Any) -> Any:
         return self.declared[id(tensor)][1]

@@ -19,20 +19,27 @@ from tilebook.hosting.language import whole_language
 
 @contextlib.contextmanager
 def host_kernels(
-    run_mode: str = "emu", *, allow_partial: bool = False, ignore: Collection[str] = (), strict: bool = False
+    run_mode: str = "emu",
+    *,
+    allow_partial: bool = False,
+    ignore: Collection[str] = (),
+    strict: bool = False,
+    lenient: bool = True,
 ) -> Iterator[list[TilebookError]]:
     """Make every PyPTO kernel that is called in the block compute real values on CPU tensors.
 
     `run_mode` is "emu" or "sim". An output that is still partly unwritten when the block ends raises KernelFault,
     unless `allow_partial` is set. Warnings of the kinds in `ignore` are silenced, and `strict` makes the others
-    faults. Gives the list of the errors that calls in the block have raised, caught or not.
+    faults. While `lenient`, what would go wrong on a chip but leaves emu's values right, such as a race, only warns.
+    Gives the list of the errors that calls in the block have raised, caught or not.
     """
     if run_mode not in ("emu", "sim"):
         raise SetupError(f"run_mode must be 'emu' or 'sim' on the host, not {run_mode!r}.")
     ledger, failures = outputs.Ledger(), list[TilebookError]()
+    audience = policy.Audience.PROGRAM if lenient and run_mode == "emu" else policy.Audience.SCRIPT
 
     def emulate(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        ledger.add(launch(kernel, args, kwargs))
+        ledger.add(launch(kernel, args, kwargs, audience))
 
     def run_jit(kernel: private.Kernel, kwargs: dict[str, Any], args: tuple[Any, ...]) -> None:
         if cost_model.is_wanted(kernel):
@@ -45,7 +52,7 @@ def host_kernels(
     def run_graph(graph: graphs.Graph, args: tuple[Any, ...]) -> None:
         if run_mode != "emu":
             raise UnsupportedError(f"{graph.site}: only `--run_mode emu` runs a kernel built by pypto.function.")
-        ledger.add(graph.launch(args))
+        ledger.add(graph.launch(args, audience))
 
     def submit(run: Callable[[tuple[Any, ...]], None], args: Sequence[Any]) -> None:
         def noting_failure(hosts: tuple[Any, ...]) -> None:

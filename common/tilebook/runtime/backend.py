@@ -29,6 +29,10 @@ class Backend(abc.ABC):
     def kernels_off(self) -> contextlib.AbstractContextManager[list[Any]]:
         """In this block no kernel runs. Gives a list that grows by one for each that would have."""
 
+    def for_programs(self) -> "Backend":
+        """The backend that serves `tilebook.ops`, where a check gets this one."""
+        return self
+
     def device_count(self) -> int:
         """How many devices the mode can use, found without opening any. 0 if it runs on the host."""
         return 0

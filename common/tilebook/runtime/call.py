@@ -98,7 +98,7 @@ def backend_of(device: torch.device) -> Backend | None:
     """Cached, as `device.type` builds a new string each time."""
     if device.type == "npu" and getattr(sys.modules.get("torch_npu"), "__version__", None) == STAND_IN_VERSION:
         return importlib.import_module("tilebook.runtime.standin").BACKEND  # on demand, as it needs pypto
-    return backend_for(MODE_OF_DEVICE[device.type]) if device.type in MODE_OF_DEVICE else None
+    return backend_for(MODE_OF_DEVICE[device.type]).for_programs() if device.type in MODE_OF_DEVICE else None
 
 
 def launch(

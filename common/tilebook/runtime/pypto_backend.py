@@ -17,6 +17,12 @@ _skipped: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("ski
 
 
 class PyptoBackend(Backend):
+    def __init__(self, serves_programs: bool = False) -> None:
+        self.serves_programs = serves_programs
+
+    def for_programs(self) -> Backend:
+        return type(self)(serves_programs=True)
+
     @abc.abstractmethod
     def scope(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
         """Decides what happens when a launch function calls a kernel."""

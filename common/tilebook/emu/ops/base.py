@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import pypto
 import torch
 
+from tilebook.emu.call import this_call
+from tilebook.emu.dataflow import Use
 from tilebook.emu.faults import fault, here
 from tilebook.emu.ops.widening import WIDENED, in_fp32
 from tilebook.emu.python_state import divergence
@@ -40,10 +42,12 @@ def operation(name: str, *, reads_all: bool = True) -> Callable[[Function], Func
         @functools.wraps(function)
         def traced(*args: Any, **kwargs: Any) -> Any:
             operands: list[Tile] = []
-            if not current.run.body.frame:
-                current.run.body.find_frame()
+            run = this_call()
+            if not run.body.frame:
+                run.body.find_frame()
+            run.flow.begin(name, run.graph)
             try:
-                step = current.run.trace.record((name, _forms(args, operands), kwargs and _forms(kwargs, operands)))
+                step = run.trace.record((name, _forms(args, operands), kwargs and _forms(kwargs, operands)))
                 if reads_all:
                     for operand in operands:
                         read(operand)
@@ -58,6 +62,7 @@ def operation(name: str, *, reads_all: bool = True) -> Callable[[Function], Func
                 result.form = hash((name, step.number))
             for part in result if isinstance(result, list) else (result,):
                 if isinstance(part, Tile):
+                    part.origin = run.flow.now if part.step < 0 else part.origin
                     part.numbered(step)
                     for operand in operands:
                         if operand.carried_by:
@@ -94,9 +99,9 @@ def _forms(value: Any, tiles: list[Tile]) -> Any:
     return repr(value)
 
 
-def read(tile: Tile, box: Box | None = None) -> None:
+def read(tile: Tile, box: Box | None = None, loads: bool = True) -> None:
     """Note a read of all of `tile`, or of a window of it, and check that it may be read now."""
-    run = current.run
+    run = this_call()
     if tile.blank and (box is None or all(side.start < side.stop for side in box)):
         raise fault(
             "uninitialised",
@@ -105,6 +110,7 @@ def read(tile: Tile, box: Box | None = None) -> None:
         )
     if tile.history:
         _check_order(tile.history, box or box_at([0] * tile.dim, tile.static))
+    _note_in_dataflow(tile, box, loads)
     if tile.assigned_in >= 0:
         tile.carried_by |= {loop for loop in run.loops if tile.assigned_in in loop.earlier_graphs}
     if box is None:
@@ -114,9 +120,25 @@ def read(tile: Tile, box: Box | None = None) -> None:
     tile.last_read, tile.used = run.clock, True
 
 
+def _note_in_dataflow(tile: Tile, box: Box | None, loads: bool) -> None:
+    run = this_call()
+    if tile.window:
+        run.flow.wait_for(run.flow.operations[tile.origin].waits_for)  # a view of an argument is no work of its own
+    else:
+        run.flow.wait_for([tile.origin])
+    if loads and tile.window:
+        run.flow.touch(Use.READ, *tile.window)
+    elif loads and tile.home is not None:
+        run.flow.touch(Use.READ, tile, box or box_at([0] * tile.dim, tile.static))
+    is_watched = tile.home is not None or tile.history
+    if is_watched and (not tile.viewed or tile.viewed[0] != run.graph):
+        tile.viewed = run.graph, here()
+
+
 def _check_order(history: WriteLog, box: Box) -> None:
     for time in history.times_in(box):
         write = history.writes[time]
+        this_call().flow.wait_for([write.operation])
         if not write.whole and current.run.races_with(time):
             problem = (
                 f"this reads what another iteration wrote at {write.site}, but the chip may run them side by side."

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tilebook.emu import hooks
+from tilebook.emu.call import this_call
 from tilebook.emu.faults import fault, user_frame
 from tilebook.emu.ops.base import misuse, stands_for
 from tilebook.emu.python_state import LoopWatch, divergence
 from tilebook.emu.scalar import FROM_INDEX, Scalar, branch, combine, form_of, value_of
-from tilebook.emu.state import Iteration, Loop, current
+from tilebook.emu.state import Iteration, Loop
 from tilebook.emu.trace import Diverged
 
 
@@ -22,7 +23,7 @@ class Index(Scalar):
 
 @stands_for("loop")
 def loop(*bounds: Any, submit_before_loop: bool = False, **for_the_compiler: Any) -> Iterator[Scalar]:
-    run = current.run
+    run = this_call()
     if len(bounds) == 3 and value_of(bounds[2]) < 1:
         problem = f"pypto.loop only counts up: with a step of {bounds[2]} its body does not run."
         raise fault("bounds", problem, "count up, and use `last - index` in the body.")
@@ -43,7 +44,7 @@ def loop(*bounds: Any, submit_before_loop: bool = False, **for_the_compiler: Any
             run.graph += 1
             record.earlier_graphs = range(first_graph, run.graph)
             if submit_before_loop:
-                run.barrier = run.clock
+                run.barrier, run.flow.barriers = run.clock, run.flow.barriers + 1
             yield Index(value, hash(("index", step.number)), values)
             while run.iteration.on_exit:
                 run.iteration.on_exit.popitem()[1]()

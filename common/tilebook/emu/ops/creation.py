@@ -21,7 +21,7 @@ def declare(shape: Any = None, dtype: Any = None) -> Tile:
     cause = f"this reads elements that nothing wrote, of the tensor declared at {here()}"
     fix = "write all of it first, read only the written part, or make it with pypto.zeros or pypto.full."
     tile = Tile(data, None, Junk(torch.ones_like(data, dtype=torch.bool), "uninitialised", cause, fix, None))
-    tile.blank, tile.shared = True, False
+    tile.blank, tile.shared, tile.declared_in = True, False, tile.graph
     tile.dynamic = [axis for axis, n in enumerate(shape) if isinstance(n, Scalar) and n.strict]
     return tile
 

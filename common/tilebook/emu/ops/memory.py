@@ -8,6 +8,7 @@ import torch
 
 from tilebook.emu import alias, fullness
 from tilebook.emu.call import this_call
+from tilebook.emu.dataflow import Use
 from tilebook.emu.faults import Site, fault, here
 from tilebook.emu.ops.base import fitted, mask_of, misuse, operation, read, rounded
 from tilebook.emu.ops.views import TAIL_FIX, check_offsets_from_data, overruns, view
@@ -24,7 +25,24 @@ def assemble(*args: Any, parallel: bool = False) -> None:
         read(value)
         if target.home is not None and target.reshaped_in_place:
             _warn_of_inplace_reshape()
-        store(target, value, offsets)
+        if len(first) > 1:  # given a list, PyPTO makes a new version of the tensor, as `tensor[:] = ...` does
+            _check_no_cycle(target)
+        store(target, value, offsets, replaces=len(first) == 1)
+
+
+def _check_no_cycle(target: Tile) -> None:
+    """Within one loop body, PyPTO takes an assemble to come before every read of its tensor."""
+    run = current.run
+    if target.viewed and target.viewed[0] == run.graph and (target.home is not None or target.declared_in == run.graph):
+        problem = (
+            f"this writes to {target.label}, which {target.viewed[1]} reads in the same loop body. PyPTO refuses "
+            "that as a cycle."
+        )
+        fix = (
+            f"to update it in place, add a parameter for the output, such as `new_{target.name}`, write to that, and "
+            "pass the same torch tensor for both. Each iteration must write only the block that it read."
+        )
+        raise fault("cycle", problem, fix if target.home is not None else "assemble into a second pypto.tensor.")
 
 
 @operation("Tensor.move", reads_all=False)
@@ -47,7 +65,7 @@ def move(target: Tile, value: Tile) -> None:
         target.data, target.static, target.junk, target.dynamic = value.data, value.static, value.junk, value.dynamic
         target.blank, target.used, target.shared, target.history = False, False, True, None
         target.unrounded = value.unrounded if value.graph == current.run.graph else None
-        target.graph = current.run.graph
+        target.graph, target.origin, target.window = current.run.graph, this_call().flow.now, None
         return
     if value.graph != current.run.graph:
         problem = f"this value was made in another loop body. PyPTO's interpreter then leaves {target.label} unwritten."
@@ -95,7 +113,9 @@ def _laid_out_like(target: Tile, value: Tile) -> Tile:
 def read_element(source: Tile, index: Sequence[Any]) -> Scalar:
     if source.data.dtype != torch.int32:
         raise misuse(f"only an element of an int32 tensor can be read as a scalar, not of {source.dtype.name}.")
+    viewed = source.viewed
     element = view(source, [1] * source.dim, _from_the_front(index, source), valid_shape=[1] * source.dim)
+    source.viewed = viewed  # a scalar is no part of the graph
     require_clean(element, "a scalar")
     return Scalar(int(element.data.item()), 0, sources=FROM_DATA)
 
@@ -122,7 +142,9 @@ def _check_dtype(target: Tile, value: Tile) -> None:
         raise misuse(problem, "convert it with pypto.cast first.")
 
 
-def store(target: Tile, value: Tile, given: Sequence[Any], whole: bool = False, may_race: bool = False) -> None:
+def store(
+    target: Tile, value: Tile, given: Sequence[Any], whole: bool = False, may_race: bool = False, replaces: bool = False
+) -> None:
     _check_dtype(target, value)
     offsets = [value_of(n) for n in given]
     if not value.dim == len(offsets) == target.dim:
@@ -157,7 +179,7 @@ def store(target: Tile, value: Tile, given: Sequence[Any], whole: bool = False, 
         target.carried_by |= value.carried_by
     elif FROM_DATA in map(sources_of, given):  # with a loop index added, it is the start of a run, which may fall short
         target.scattered = True
-    log_write(target, box, whole)
+    log_write(target, box, whole, replaces)
 
 
 def _narrowed(value: Tile, junk: Junk) -> Tile:
@@ -183,14 +205,16 @@ def make_writable(target: Tile) -> None:
         target.junk = full.junk and full.junk._replace(mask=full.junk.mask.clone(memory_format=torch.contiguous_format))
 
 
-def log_write(target: Tile, box: Box, whole: bool) -> None:
+def log_write(target: Tile, box: Box, whole: bool, replaces: bool = False) -> None:
     run = this_call()
     run.clock += 1
     if not target.history:
         target.history, target.is_written = WriteLog(target.static), True
         if target.reshaped_in_place and target.home is not None:
             run.arguments.append(target)
-    target.history.add(run.clock, Write(box, here(), len(run.loops), run.graph, whole))
+    target.history.add(run.clock, Write(box, here(), len(run.loops), run.graph, whole, run.flow.now))
+    if target.home is not None:
+        run.flow.touch(Use.REPLACE if whole or replaces else Use.ASSEMBLE, target, box)
     target.blank, target.used, target.graph = False, False, run.graph
 
 

@@ -46,7 +46,7 @@ def view(source: Tile, shape: Any = None, offsets: Any = None, *, valid_shape: A
         check_offsets_from_data(given, source)
         problem = f"this view starts at {offsets}, outside {source.label} of shape {list(source.static)}."
         warn("bounds", problem, "end the loop at `(rows + TILE - 1) // TILE`.")
-    read(source, box)
+    read(source, box, loads=False)
     fullness.note(source, valid, shape, written=False)
     data, junk = source.data[box], source.junk and source.junk.at(source.junk.mask[box].clone())
     if source.is_written:
@@ -55,6 +55,12 @@ def view(source: Tile, shape: Any = None, offsets: Any = None, *, valid_shape: A
         source.shared = True
     result = fitted(Tile(data, shape, junk), valid, "this view takes", "pass on the valid shape of its source.")
     result.view_of, result.format = source.view_of or source, source.format
+    if source.home is not None:
+        result.window = source, box
+    elif source.window:
+        argument, outer = source.window
+        starts = [side.start + offset for side, offset in zip(outer, offsets, strict=True)]
+        result.window = argument, box_at(starts, data.shape)
     return result
 
 
