@@ -636,6 +636,7 @@ def test_the_manual_lists_exactly_the_kinds_that_emu_reports():
         "argument",
         "aliasing",
         "race",
+        "parser",
         "cache-key",
         "release",
     }

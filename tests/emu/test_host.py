@@ -38,7 +38,7 @@ def softmax(x: rows(), out: rows(), visit=None):
     for row in pypto.loop(0, count, 4):
         tile = pypto.view(x, [4, width], [row, 0], valid_shape=[(count - row).min(4), width])
         if visit is not None:
-            visit(tile)
+            visit.__call__(tile)  # PyPTO's parser refuses a lambda that is called by its name
         pypto.assemble(pypto.softmax(tile, -1), [row, 0], out)
 
 
@@ -88,7 +88,8 @@ def test_traceback_leads_through_the_kernel_to_the_helper():
 
     with pytest.raises(KeyError) as caught:
         run(softmax, X, torch.empty_like(X), helper)
-    assert [frame.line for frame in traceback.extract_tb(caught.tb)[-2:]] == ["visit(tile)", 'return {}["missing"]']
+    in_kernel, in_helper = traceback.extract_tb(caught.tb)[-2:]
+    assert in_kernel.line.startswith("visit.__call__(tile)") and in_helper.line == 'return {}["missing"]'
 
 
 def pypto_state():

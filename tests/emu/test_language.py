@@ -172,7 +172,7 @@ def test_runs_silently_with_the_device_codes_values(kernel):
 
 @pypto.frontend.jit()
 def apply(x: pypto.Tensor(), out: pypto.Tensor(), formula):
-    out[:] = formula(x)
+    out[:] = formula.__call__(x)  # PyPTO's parser refuses a lambda that is called by its name
 
 
 def applied(formula, x, dtype=None, shape=None):

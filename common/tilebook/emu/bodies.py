@@ -9,7 +9,8 @@ from typing import Any
 import pypto
 
 from tilebook.ascend import private
-from tilebook.emu import hooks, syntax
+from tilebook.emu import hooks, instrument, parser, syntax
+from tilebook.emu.call import this_call
 from tilebook.emu.faults import Site, fault, user_frame
 from tilebook.emu.scalar import Scalar
 from tilebook.emu.state import Body, current, warn
@@ -17,31 +18,35 @@ from tilebook.emu.tile import Tile
 
 
 def call(
-    source: Any, args: Sequence[Any], axes: Mapping[str, Scalar], captured: Mapping[str, Any]
+    source: Any, args: Sequence[Any], axes: Mapping[str, Scalar], captured: Mapping[str, Any], parsed: bool = True
 ) -> Mapping[str, Any]:
     """Returns the function's variables as it left them."""
 
     def resolved(value: Any) -> Any:
         if private.is_nested_function(value):
-            return lambda *inner: _call_nested(private.source_function(value), inner, axes)
+            return lambda *inner, **named: _call_nested(private.source_function(value), inner, named, axes)
         if type(value) is pypto.SymbolicScalar:
             return axes.get(str(value), value.concrete() if value.is_concrete() else value)
+        if parsed and isinstance(value, tuple) and hasattr(type(value), "_fields") and _has_dynamic_axes():
+            flattened = parser.Flattened(value)
+            flattened.whole = value
+            return flattened
         return tuple(map(resolved, value)) if type(value) is tuple else value
 
-    code = source.__code__
-    scope = {**hooks.builtins, **source.__globals__, **captured}
-    scope.update({name: resolved(scope[name]) for name in code.co_names if name in scope})
-    cells = [
-        types.CellType(resolved(captured.get(name, cell.cell_contents)))
-        for name, cell in zip(code.co_freevars, source.__closure__ or (), strict=True)
-    ]
+    code = _as_parsed(source) if parsed else source.__code__
+    cells = zip(source.__code__.co_freevars, source.__closure__ or (), strict=True)
+    closure = {name: cell.cell_contents for name, cell in cells}
+    scope = {**hooks.builtins, **source.__globals__, **closure, **captured, instrument.RULES: parser}
+    scope.update({name: resolved(scope[name]) for name in (*code.co_names, *closure) if name in scope})
+    is_parsed = code is not source.__code__
     # To the parser, `tile = tile * 2` reads the outer `tile`. Python would not, unless the locals come filled in.
     own = code.co_varnames[code.co_argcount :]
     if any(name in scope for name in syntax.place(*definition(code)).read_then_set.intersection(own)):
         code, args = code.replace(co_argcount=len(code.co_varnames)), [*args, *map(scope.get, own)]
-    function: Callable[..., Any] = types.FunctionType(code, scope, None, source.__defaults__, tuple(cells))
+    free = tuple(types.CellType(scope[name]) for name in code.co_freevars)
+    function: Callable[..., Any] = types.FunctionType(code, scope, None, source.__defaults__, free)
     run = current.run
-    outer, run.body = run.body, Body(code)
+    outer, run.body = run.body, Body(code, is_parsed)
     returned = function(*map(resolved, args))
     frame, run.body = run.body.frame, outer
     if returned is not None:
@@ -54,9 +59,26 @@ def call(
     return variables
 
 
-def _call_nested(source: Any, args: Sequence[Any], axes: Mapping[str, Scalar]) -> None:
+def _has_dynamic_axes() -> bool:
+    return any(tile.dynamic for tile in this_call().arguments)
+
+
+def _as_parsed(source: Any) -> types.CodeType:
+    code = source.__code__
+    if found := instrument.instrumented(code, code.co_filename):
+        parser.check_definition(found[1], source.__annotations__, code.co_filename)
+        return found[0]
+    problem = f"the source of {code.co_name} cannot be found, and PyPTO's parser needs it to compile the kernel."
+    warn("parser", problem, "define it in a file or a notebook's cell.", definition(code))
+    return code
+
+
+def _call_nested(source: Any, args: Sequence[Any], named: Mapping[str, Any], axes: Mapping[str, Scalar]) -> None:
     """PyPTO's parser inlines the call, and lets its variables overwrite the caller's of the same name."""
-    caller = user_frame()
+    caller, code = user_frame(), source.__code__
+    if named or len(args) != code.co_argcount:
+        problem = f"PyPTO's parser needs all {code.co_argcount} arguments of {source.__name__}, by position."
+        raise fault("parser", problem, "pass each one, with no keywords.")
     theirs, ours = call(source, args, axes, {}), caller.f_locals
     for name in theirs.keys() & ours.keys() & syntax.place(caller.f_code.co_filename, caller.f_lineno).read_later:
         if _identity(theirs[name]) != _identity(ours[name]):

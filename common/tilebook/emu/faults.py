@@ -39,6 +39,10 @@ class KernelWarning(UserWarning):
     site: Site
 
 
+def is_ours(file: str) -> bool:
+    return file.startswith(_NOT_THE_USER)
+
+
 def user_frame() -> FrameType:
     """The innermost frame of the kernel or of one of its helpers."""
     frame = sys._getframe(1)

@@ -12,6 +12,11 @@ def note_later(feature: str) -> None:
     """The kernel has used something that only a later release of PyPTO has."""
 
 
+def needs_later_release() -> bool:
+    """Whether the script has shown that it is not written for PyPTO 0.2.0."""
+    return False
+
+
 def is_filled(tensor: torch.Tensor) -> bool:
     """Whether the caller is known to have given the tensor values, as torch.empty does not."""
     return False

@@ -7,6 +7,7 @@ from typing import Any
 
 import pypto
 
+from tilebook.emu import hooks
 from tilebook.emu.faults import PYPTO_FOLDER, fault
 from tilebook.emu.python_state import divergence
 from tilebook.emu.state import current
@@ -60,11 +61,18 @@ class Scalar(pypto.SymbolicScalar):
     __int__ = __index__ = concrete
 
     def __bool__(self) -> bool:
-        # PyPTO's parser turns an `if` in the kernel's own body into pypto.cond. Nothing else gets that.
-        caller = sys._getframe(1)
-        code = caller.f_code
-        is_if = code is current.run.body.code and instruction_of(caller).startswith("POP_JUMP")
-        if self.strict and not (is_if or code.co_filename.startswith(PYPTO_FOLDER) or in_debugger()):
+        # PyPTO's parser turns an `if` statement in the kernel's own body into pypto.cond. Nothing else gets that.
+        caller, body = sys._getframe(1), current.run.body
+        code, instruction = caller.f_code, instruction_of(caller)
+        is_test = code is body.code and ("JUMP" in instruction or instruction == "UNARY_NOT")
+        if self.strict and is_test and body.is_parsed and not hooks.needs_later_release():
+            raise fault(
+                "symbolic",
+                "this value is known only on the chip, so PyPTO's parser can test it only as the whole condition of "
+                "an `if` statement: not in `a if c else b`, `and`, `or`, `not`, `assert` or a chained comparison.",
+                "use `if` and `else` statements, nested for `and`; or work the value out with pypto.min and pypto.max.",
+            )
+        if self.strict and not (is_test or code.co_filename.startswith(PYPTO_FOLDER) or in_debugger()):
             raise fault(
                 "symbolic",
                 "Python cannot test this value, which is known only when the kernel runs on the chip.",
@@ -90,6 +98,10 @@ class Constant(int):
 
     def max(self, other: Any) -> Any:
         return combine(max, self, other)
+
+
+class Outcome(int):
+    """What pypto.cond gives. Python can test it, but it is no bool."""
 
 
 def value_of(number: Any) -> int:

@@ -33,6 +33,7 @@ class Body:
     """The kernel or frontend.function that is running: one that PyPTO's parser reads, unlike a plain helper."""
 
     code: CodeType | None = None
+    is_parsed: bool = False  # held to the parser's rules, which takes its source
     frame: FrameType | None = None  # kept from its first operation, to see its variables once it has returned
 
     def find_frame(self) -> None:

@@ -1,4 +1,4 @@
-"""What the source says about a kernel's variables. Only ever used to explain or to narrow what a run has shown."""
+"""What the source says about a kernel's variables. It explains or narrows what a run has shown."""
 
 import ast
 import dis
@@ -140,12 +140,22 @@ def instruction_of(frame: FrameType) -> str:
     return dis.opname[code[at]]
 
 
+def function_at(file: str, first_line: int) -> ast.FunctionDef | None:
+    """The one that starts on that line, with its first decorator if it has any."""
+    functions = (node for node in _nodes(_source_of(file)) if isinstance(node, ast.FunctionDef))
+    return next((node for node in functions if [*node.decorator_list, node][0].lineno == first_line), None)
+
+
 def place(file: str, line: int) -> Place:
+    return _place(_source_of(file), line)
+
+
+def _source_of(file: str) -> str:
     lines = linecache.getlines(file)
     known, source = _sources.get(file, (None, ""))
     if known is not lines:  # linecache gives the same list until the file changes
         _sources[file] = lines, (source := "".join(lines))
-    return _place(source, line)
+    return source
 
 
 @functools.lru_cache(maxsize=256)

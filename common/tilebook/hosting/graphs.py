@@ -75,7 +75,7 @@ class Graph:
                 this_call().arguments[:] = tiles[:] = self.arguments
                 variables = {key: _own_copy(value) for key, value in self.variables.items()}
                 parameters = [variables[name] for name in self._code.co_varnames[: self._code.co_argcount]]
-                bodies.call(types.FunctionType(self._code, variables), parameters, axes, {})
+                bodies.call(types.FunctionType(self._code, variables), parameters, axes, {}, parsed=False)
 
             annotations = [*map(self._annotation, self.arguments)]
             return execute(self.name, self.site, self.names, tensors, annotations, body, audience)

@@ -34,6 +34,7 @@ def patches() -> Iterator[tuple[Any, str, Any]]:
         yield pypto, name, _without_later_options(getattr(pypto, name))
     yield hooks, "builtins", {name: functools.partial(_on_scalars, name) for name in ("min", "max")}
     yield hooks, "note_later", releases.note
+    yield hooks, "needs_later_release", releases.is_needed
 
 
 def _on_scalars(name: str, *args: Any, **kwargs: Any) -> Any:

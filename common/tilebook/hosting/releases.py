@@ -34,6 +34,10 @@ def note(feature: str, release: str = CANN_9_1) -> None:
             used[feature] = Use(release, here())
 
 
+def is_needed() -> bool:
+    return any(open_blocks)
+
+
 def summary(used: dict[str, Use]) -> tuple[str, str, Site]:
     """A warning's problem, fix and site."""
     newest = max(used.values(), key=lambda use: use.release == MASTER)

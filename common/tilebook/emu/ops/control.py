@@ -10,7 +10,7 @@ from tilebook.emu.call import this_call
 from tilebook.emu.faults import fault, user_frame
 from tilebook.emu.ops.base import misuse, stands_for
 from tilebook.emu.python_state import LoopWatch, divergence
-from tilebook.emu.scalar import FROM_INDEX, Scalar, branch, combine, form_of, value_of
+from tilebook.emu.scalar import FROM_INDEX, Outcome, Scalar, branch, combine, form_of, value_of
 from tilebook.emu.state import Iteration, Loop
 from tilebook.emu.trace import Diverged
 
@@ -73,8 +73,8 @@ stands_for("max", "SymbolicScalar.max")(functools.partial(combine, max))
 
 
 @stands_for("cond")
-def cond(condition: Any, file: str | None = None, lineno: int | None = None) -> bool:
-    return branch(condition) if isinstance(condition, Scalar) else bool(condition)
+def cond(condition: Any, file: str | None = None, lineno: int | None = None) -> Outcome:
+    return Outcome(branch(condition) if isinstance(condition, Scalar) else bool(condition))
 
 
 def keeping_its_line(theirs: Callable[..., Any]) -> Callable[..., Any]:
