@@ -8,15 +8,18 @@ from tilebook.ascend import devicecode, diagnosis
 from tilebook.errors import KernelError, TilebookError, UnsupportedError
 
 _PYPTOS_OWN = "PyPTO chose this, so give it another tile shape, one tile to a block, or no sg_set_scope."
+_ORDER = (
+    "PyPTO orders only a read after a write, and only if the tensor's shape is static. For anything else, give the "
+    "later loop submit_before_loop=True."
+)
 FIXES = {
     "outside": "give each view a valid_shape that ends within its tensor, keep indices in range, and end an "
     "unroll_list with 1. If a column is stored under combine_axis, turn that off.",
     "unwritten": "write all of a temporary tensor that is read, give operands one valid_shape, and keep the tile's "
     "height the same from one operation to the next. With a last axis of 1, turn combine_axis off.",
-    "race": "let each task write its own part, and read a tensor that the kernel changes only through the result of "
-    "that change. PyPTO orders a read after a write, and nothing else.",
-    "temporary": "let each task write its own part of a temporary tensor. In PyPTO 0.2.0 all those of symbolic shape "
-    "lie at one address, so allocate them with torch and pass them in.",
+    "race": f"let each task write its own part. {_ORDER}",
+    "temporary": "in PyPTO 0.2.0 all temporaries of symbolic shape lie at one address, so allocate them with torch and "
+    f"pass them in. {_ORDER}",
     "buffer": "keep each index within its axis, and each view within the tile that it is taken from.",
     "alignment": "start each view of a tile at a multiple of 32 bytes, or take the view of the tensor in memory.",
     "shapes": "give both operands the same valid_shape.",
