@@ -61,19 +61,18 @@ def reshape_of_a_tail(x: pypto.Tensor(ROWS), out: pypto.Tensor(ROWS), mended):
 
 
 @pypto.frontend.jit
-def broadcast_after_a_scatter(x: pypto.Tensor(ROWS), out: pypto.Tensor(ROWS), mended):
-    pypto.set_vec_tile_shapes(8, 32)
-    for row in pypto.loop(0, x.shape[0], 8):
+def broadcast_after_a_scatter(x: pypto.Tensor(ROWS), shifts: pypto.Tensor(ROWS), out: pypto.Tensor(ROWS), mended):
+    height = 2 if mended else 5
+    for row in pypto.loop(0, x.shape[0], height):
         pypto.set_pass_options(sg_set_scope=1)
-        block = block_of(x, row)
-        largest = pypto.amax(block, -1, True)
-        first = pypto.cast(largest * 0.0, pypto.DT_INT32)
-        if mended:
-            result = pypto.scatter(block - largest, 1, first, largest, reduce="add")
-        else:
-            result = pypto.scatter(block * 1.0, 1, first, largest, reduce="add")
-            result = result - pypto.minimum(pypto.amax(result, -1, True), largest)  # flag
-        pypto.assemble(result, [row, 0], out)
+        pypto.set_vec_tile_shapes(height, 8)
+        shift = block_of(shifts, row, height) * 1.0
+        factor = pypto.exp(shift)
+        first = pypto.cast(shift * 0.0, pypto.DT_INT32)
+        pypto.set_vec_tile_shapes(2, 4096)
+        powers = pypto.exp(pypto.cast(block_of(x, row, height), pypto.DT_FP32) - shift) * factor  # flag
+        result = pypto.scatter(powers, 1, first, shift, reduce="add")
+        pypto.assemble(pypto.cast(result, pypto.DT_BF16), [row, 0], out)
 
 
 @pypto.frontend.jit
@@ -166,12 +165,13 @@ class Trap:
     finding: str | None  # None where it touches only what is its own, and only the values show the fault
     mark: str | None = None  # of the line that the message must name
     shape: tuple[int, ...] = (24, 32)
+    dtype: torch.dtype = torch.float32
     before: tuple = ()  # the arguments between x and out
     after: tuple = ()
     in_place: bool = False
 
     def run(self, mended):
-        x = torch.randn(self.shape, generator=torch.Generator().manual_seed(0))
+        x = torch.randn(self.shape, generator=torch.Generator().manual_seed(0)).to(self.dtype)
         wanted = self.wanted(x)
         out = x if self.in_place else torch.full_like(wanted, 7.0)
         on_chip(self.kernel, x, *self.before, out, *self.after, mended)
@@ -179,10 +179,10 @@ class Trap:
 
 
 def scattered(x):
-    largest = x.amax(-1, True)
-    return torch.cat([x[:, :1] - largest + largest, x[:, 1:] - largest], 1)
+    return (x.float().exp() + SHIFTS * (torch.arange(x.shape[1]) == 0)).bfloat16()
 
 
+SHIFTS = torch.linspace(1, 2, 5)[:, None]
 COLUMN, PICKS = torch.arange(5, dtype=torch.int32)[:, None], torch.arange(8, dtype=torch.int32)
 TRAPS = {
     "two temporaries of symbolic shape": Trap(
@@ -195,7 +195,15 @@ TRAPS = {
         column_into_a_wider_tensor, lambda x: 2 * x.amax(-1, True).repeat(1, 2), "another task may be writing"
     ),
     "a reshape with a partial valid shape": Trap(reshape_of_a_tail, lambda x: 2 * x, None, shape=(13, 16)),
-    "a broadcast after a scatter": Trap(broadcast_after_a_scatter, scattered, "still set", "flag", shape=(32, 32)),
+    "a broadcast after a scatter": Trap(
+        broadcast_after_a_scatter,
+        scattered,
+        "still set",
+        "flag",
+        shape=(5, 4096),
+        dtype=torch.bfloat16,
+        before=(SHIFTS,),
+    ),
     "unroll_list without 1": Trap(unrolled, lambda x: 2 * x, "past the end of `x`", "overshoot"),
     "width 1 under combine_axis": Trap(rows_of_one, lambda x: 3 * x - x, "nothing has written", shape=(24, 1)),
     "a tile taller than its neighbours": Trap(
