@@ -19,7 +19,7 @@ def test_a_random_trial_passes_as_device_code(name, capsys):
 
 
 def test_a_wrong_kernel_fails_it_and_the_command_that_is_printed_repeats_the_trial(own_sample, capsys):
-    folder = own_sample()
+    folder = own_sample("mine")
     (kernel := folder / f"{folder.name}.py").write_text(kernel.read_text().replace("pypto.exp(", "pypto.abs("))
     assert sweep["main"]([str(folder), "--count", "2", "--seed", "7", "--run_mode", "emu", "--elements", "9999"]) == 1
     lines = capsys.readouterr().out.splitlines()
