@@ -264,7 +264,7 @@ def test_failed_compiles_are_explained_and_spoil_no_later_case(box, own_sample):
     file = compiling(box, own_sample, powers=powers, space=space)
     with file.with_name("spec.py").open("a") as spec:
         spec.write("CASES.insert(1, Case('too_big', (256, 512), quick=True))\n")
-    done = box.python(file, "matrix", "too_big", "rank_3", "--json", "-")
+    done = box.python(file, "matrix", "too_big", "rank_3", "--dtype=fp32", "--json", "-")
     assert done.returncode == 1 and done.stderr.endswith("FAIL mine: 1 of 3 cases in npu mode\n"), done.text
     refused, too_big, last = rows(done)
     assert "error: static assertion failed: no TAbs on this chip" in refused["problem"]
