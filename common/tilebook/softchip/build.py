@@ -89,7 +89,7 @@ def shared_object(source: str) -> Path:
 
 def kernel(folder: Path) -> tuple[Path, list[Leaf]]:
     """The device code in PyPTO's output folder, as one shared object in which each call first gives its site."""
-    sites, leaves, whole = itertools.count(1), [], ""
+    sites, leaves, whole = itertools.count(1), list[Leaf](), ""
     for source in devicecode.sources(folder):
         leaf = Leaf(int(devicecode.task_hash(source)), f"task_{len(leaves)}", whole.count("chip::at(") + 1)
         leaves.append(leaf)
