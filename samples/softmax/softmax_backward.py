@@ -1,68 +1,52 @@
-"""Softmax's gradient: y * (grad - sum(y * grad)). y is made again from x, in fp32."""
+"""Softmax's gradient: y * (grad - sum(y * grad)).
+
+y is made again from x, in fp32. That reads no more than a kept y would, and a 16-bit y has lost digits.
+"""
 
 import pypto
 import torch
 
 import tilebook
-from tilebook.tiles import (
-    Budget,
-    Cut,
-    Grid,
-    Space,
-    as_boxes,
-    chip,
-    cut_box,
-    from_fp32,
-    merge_tiles,
-    spread_box,
-    to_fp32,
-    tunable,
-)
+from tilebook.tiles import Space, Tiling, chip, from_fp32, merge_tiles, spread_rows, to_fp32, tunable
 
-from .softmax_long import combine, scan
+from .softmax import along_rows
 
 
 @pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
 def softmax_backward_kernel(
-    x: pypto.Tensor([pypto.DYNAMIC] * 4),
-    grad: pypto.Tensor([pypto.DYNAMIC] * 4),
-    grad_x: pypto.Tensor([pypto.DYNAMIC] * 4),
-    cut: Cut,
+    x: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),
+    grad: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),
+    grad_x: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),
+    tiling: Tiling,
 ):
-    """x and grad are read once, or twice if the axis is longer than a tile."""
-    grid = Grid(cut, grad_x.shape)
-    pypto.set_vec_tile_shapes(*cut.tile)
-    merge_tiles(cut.merge)
+    """x and grad are read once, and grad_x is written once."""
+    rows, width = x.shape
+    pypto.set_vec_tile_shapes(tiling.tile_rows, tiling.tile_columns)
+    merge_tiles(tiling.merge)
+    pypto.experimental.set_operation_options(combine_axis=width > 1)
 
-    partials = scan(x, grid, grad) if cut.in_pieces else []
-    for block in pypto.loop(grid.blocks, submit_before_loop=cut.in_pieces, unroll_list=[cut.unroll]):
-        pypto.set_pass_options(sg_set_scope=1 if cut.in_pieces else -1)  # tiles that share a summary make one task
-        summary = combine(partials, grid, block) if cut.in_pieces else []
-        for tile in grid.tiles(block):
-            values = to_fp32(pypto.view(x, tile.shape, tile.source, valid_shape=tile.valid))
-            upstream = to_fp32(pypto.view(grad, tile.shape, tile.at, valid_shape=tile.valid))
-            pypto.assemble(from_fp32(gradient(values, upstream, grid.axis, summary), grad_x.dtype), tile.at, grad_x)
+    for row in pypto.loop(0, rows, tiling.rows):
+        shape, valid = [tiling.rows, width], [pypto.min(rows - row, tiling.rows), width]
+        block = to_fp32(pypto.view(x, shape, [row, 0], valid_shape=valid))
+        upstream = to_fp32(pypto.view(grad, shape, [row, 0], valid_shape=valid))
 
+        powers = pypto.exp(block - pypto.amax(block, -1, True))
+        y = powers / pypto.sum(powers, -1, True)
+        # EDIT: the formula.
+        for_x = y * (upstream - pypto.sum(y * upstream, -1, True))
 
-# EDIT: the formula.
-def gradient(x: pypto.Tensor, grad: pypto.Tensor, axis: int, summary: list[pypto.Tensor]) -> pypto.Tensor:
-    """If the tile is only a piece of the axis, `summary` has the three reductions along all of it."""
-    powers = pypto.exp(x - (summary[0] if summary else pypto.amax(x, axis, True)))
-    y = powers / (summary[1] if summary else pypto.sum(powers, axis, True))
-    return y * (grad - (summary[2] if summary else pypto.sum(y * grad, axis, True)))
+        pypto.assemble(from_fp32(for_x, grad_x.dtype), [row, 0], grad_x)
 
 
-@tunable(dynamic=4)
-def choose_budget(a: int, b: int, c: int, d: int, axis: int, dtype: torch.dtype) -> Space[Budget]:
-    # For each element: y, grad, two reductions widened to their size, and three tiles on their way in or out.
-    most = Budget(chip.UB_SAFE_BYTES // (4 * 4 + 3 * dtype.itemsize), piece_rows=8)
-    return spread_box((a, b, c, d), axis, (0, 1, 2, 3), most)
+@tunable
+def choose_tiling(rows: int, width: int, dtype: torch.dtype) -> Space[Tiling]:
+    # EDIT: the live bytes for each element: y, grad, a product and sum's scratch in fp32, and three in transit.
+    return spread_rows(rows, width, chip.UB_SAFE_BYTES // (4 * 4 + 3 * dtype.itemsize))
 
 
 def launch(grad_x: torch.Tensor, grad_out: torch.Tensor, x: torch.Tensor, dim: int) -> None:
-    for box, (grad_x_box, x_box, grad_box) in as_boxes(dim, grad_x, x, grad_out.contiguous()):
-        cut = cut_box(box, choose_budget(*box.sizes, box.axis, x.dtype))
-        softmax_backward_kernel(x_box, grad_box, grad_x_box, cut)
+    for grad_x_rows, x_rows, grad_rows in along_rows(dim, grad_x, x, grad_out):
+        softmax_backward_kernel(x_rows, grad_rows, grad_x_rows, choose_tiling(*x_rows.shape, x.dtype))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Softmax in Triton. Each program holds a few whole rows in registers, so each element is read and written once.
 
-rows_cuda.py shows a tensor of any layout as rows. Two kinds of row have faster kernels of their own: those that start
-between 16-byte boundaries (odd_rows_cuda.py), and those too long for registers (long_rows_cuda.py).
+cuda/rows.py shows a tensor of any layout as rows. Two kinds of row have faster kernels of their own: those that start
+between 16-byte boundaries (cuda/odd_rows.py), and those too long for registers (long_rows_cuda.py).
 """
 
 import torch
@@ -12,9 +12,9 @@ from tilebook.cuda.arithmetic import exp, read, reciprocal
 from tilebook.cuda.launch import Launch, planned, scratch
 from tilebook.cuda.toolchain import tl, triton
 
-from .long_rows_cuda import plan_long
-from .odd_rows_cuda import alignment, odd_rows_kernel
-from .rows_cuda import MASKED, rows_of, tile_rows
+from .cuda.long_rows import plan_long
+from .cuda.odd_rows import alignment, odd_rows_kernel
+from .cuda.rows import MASKED, rows_of, tile_rows
 
 
 @triton.jit

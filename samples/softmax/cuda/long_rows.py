@@ -14,8 +14,8 @@ from tilebook.cuda.launch import Launch, cdiv, gpu, next_power_of_2
 from tilebook.cuda.overlap import can_overlap, let_next_kernel_start, wait_for_previous_kernel
 from tilebook.cuda.toolchain import tl, triton
 
-from .odd_rows_cuda import locate
-from .rows_cuda import LOWEST, MASKED, Rows
+from .odd_rows import locate
+from .rows import LOWEST, MASKED, Rows
 
 # All the rows under way must fit in the cache until their second pass. So the longer the row, the larger the program
 # and the fewer on each multiprocessor: (row bytes up to, block bytes, warps, registers for a thread, load ahead).

@@ -11,8 +11,8 @@ from tilebook.cuda.arithmetic import exp, read, reciprocal
 from tilebook.cuda.launch import Launch, laid_out_like, planned, scratch
 from tilebook.cuda.toolchain import tl, triton
 
-from .long_rows_backward_cuda import plan_long
-from .rows_cuda import MASKED, rows_of, tile_rows
+from .long_rows_backward import plan_long
+from .rows import MASKED, rows_of, tile_rows
 
 
 @triton.jit

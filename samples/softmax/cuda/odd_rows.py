@@ -7,7 +7,7 @@ on either side.
 from tilebook.cuda.arithmetic import exp, read, reciprocal
 from tilebook.cuda.toolchain import tl, triton
 
-from .rows_cuda import MASKED, Rows, tile_rows
+from .rows import MASKED, Rows, tile_rows
 
 FRINGED_FROM = 65  # the least width at which a body and a fringe beat single elements
 SMALL = 2**18  # and the least size, for short rows

@@ -9,9 +9,9 @@ from tilebook.cuda.arithmetic import exp, read, reciprocal
 from tilebook.cuda.launch import Launch, cdiv, gpu, next_power_of_2
 from tilebook.cuda.toolchain import tl, triton
 
-from .long_rows_cuda import merge
-from .odd_rows_cuda import alignment, locate
-from .rows_cuda import LOWEST, MASKED, Rows
+from .long_rows import merge
+from .odd_rows import alignment, locate
+from .rows import LOWEST, MASKED, Rows
 
 # The rows under way should stay in the cache until their second pass, so a longer row takes a larger program:
 # (row bytes up to, block bytes, warps).
@@ -30,7 +30,7 @@ def long_rows_backward_kernel(
     x_strides: tl.tuple, parts: tl.tensor, blocks: tl.tensor, PASS: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr, ALIGN: tl.constexpr, GROUP: tl.constexpr, PARTS: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each program takes one of the `parts` of ROWS rows, `blocks` long. PASS is as in long_rows_cuda.py."""
+    """Each program takes one of the `parts` of ROWS rows, `blocks` long. PASS is as in long_rows.py."""
     tile, part = tl.program_id(0) // parts, tl.program_id(0) % parts
     out_rows, x_rows, length, fringe, inside = locate(grad_x, x, shape, x_strides, x_strides, tile, ROWS, ALIGN, INDEX)
     grad_rows = locate(grad_out, x, shape, x_strides, x_strides, tile, ROWS, ALIGN, INDEX)[0]

@@ -3,17 +3,21 @@
 import pypto
 import torch
 
-from tilebook.tiles import Grid, not_before, to_fp32
+from tilebook.tiles import Cut, Grid, to_fp32, unrolled_loop, wait_for
 
 # A finite floor for the maximum: a tile that is all -inf must add exp(-inf) = 0 to the sum, not exp(-inf + inf) = NaN.
 LOWEST = torch.finfo(torch.float32).min
 
 
-def scan(x: pypto.Tensor, grid: Grid, grad: pypto.Tensor | None = None) -> list[pypto.Tensor]:
-    """A summary of each block: its maximum, its sum of exp(x - maximum), and the mean of `grad` by those weights."""
+def scratch_for(cut: Cut, out: torch.Tensor) -> torch.Tensor:
+    """Room for a reduction from each block. An axis that fits a block needs none, but an argument cannot be empty."""
+    return out.new_empty(Grid(cut, out.shape).partial_shape if cut.in_pieces else [1] * 4, dtype=torch.float32)
+
+
+def scan(x: pypto.Tensor, grid: Grid, partials: list[pypto.Tensor], grad: pypto.Tensor | None = None) -> None:
+    """Gives `partials` each block's maximum, its sum of exp(x - maximum), and the mean of `grad` by those weights."""
     axis = grid.axis
-    partials = [pypto.tensor(grid.partial_shape, pypto.DT_FP32) for _ in range(2 if grad is None else 3)]
-    for block in pypto.loop(grid.blocks, name="scan", idx_name="scanned", unroll_list=[grid.cut.unroll]):
+    for block in unrolled_loop(grid.blocks, grid.cut.unroll, "scan"):
         pypto.set_pass_options(sg_set_scope=1)  # one task, so that the running summary stays in its buffer
         largest, running = LOWEST, list[pypto.Tensor]()
         for tile in grid.tiles(block):  # a Python loop, unrolled at compile time
@@ -30,8 +34,7 @@ def scan(x: pypto.Tensor, grid: Grid, grad: pypto.Tensor | None = None) -> list[
                 updated.append(weighted / pypto.maximum(updated[0], 1.0))  # a sum is under 1 only if all were -inf
             running = updated
         for value, partial in zip([largest, *running], partials, strict=True):
-            pypto.assemble(not_before(running[-1], value), grid.partial(block).at, partial)
-    return partials
+            pypto.assemble(wait_for(running[-1], value), grid.partial(block).at, partial)
 
 
 def combine(partials: list[pypto.Tensor], grid: Grid, block: pypto.SymbolicScalar) -> list[pypto.Tensor]:
@@ -42,4 +45,4 @@ def combine(partials: list[pypto.Tensor], grid: Grid, block: pypto.SymbolicScala
     shares = sums * pypto.exp(maxima - largest)
     total = pypto.sum(shares, axis, True)
     # The maximum is used first. If it waits for the sum, PyPTO widens them one after the other, not both at once.
-    return [not_before(total, largest), total, *[pypto.sum(mean * shares, axis, True) / total for mean in means]]
+    return [wait_for(total, largest), total, *[pypto.sum(mean * shares, axis, True) / total for mean in means]]

@@ -1,14 +1,14 @@
-"""Softmax along any axis of a box of four, and along rows that are longer than a tile."""
+"""Softmax with no copy for another axis or layout, and no spill on an axis that is longer than a tile."""
 
 import pypto
 import torch
 
 from tilebook.tiles import (
-    Box,
     Budget,
     Cut,
     Grid,
     Space,
+    as_boxes,
     assemble_in_order,
     chip,
     cut_box,
@@ -17,40 +17,51 @@ from tilebook.tiles import (
     spread_box,
     to_fp32,
     tunable,
+    unrolled_loop,
 )
 
-from .softmax_long import combine, scan
+from .. import softmax as plain
+from .long_axis import combine, scan, scratch_for
+from .two_tiles import fits_two_tiles, in_two_tiles
 
 
-# EDIT: the formula, in both kernels.
 @pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
 def any_axis_kernel(x: pypto.Tensor([pypto.DYNAMIC] * 4), out: pypto.Tensor([pypto.DYNAMIC] * 4), cut: Cut):
     """A tile holds the whole axis, so each element is read once. A block is one tile."""
     grid = Grid(cut, out.shape)
     pypto.set_vec_tile_shapes(*cut.tile)
     merge_tiles(cut.merge)
+    pypto.experimental.set_operation_options(combine_axis=False)  # the axis may have length 1
 
-    for block in pypto.loop(grid.blocks, unroll_list=[cut.unroll]):  # unrolled, so that there are tiles to merge
+    for block in unrolled_loop(grid.blocks, cut.unroll, "blocks"):  # unrolled, so that there are tiles to merge
         tile = grid.tiles(block)[0]
         values = to_fp32(pypto.view(x, tile.shape, tile.source, valid_shape=tile.valid))
+        # EDIT: the formula.
         powers = pypto.exp(values - pypto.amax(values, grid.axis, True))
         assemble_in_order(from_fp32(powers / pypto.sum(powers, grid.axis, True), out.dtype), tile.at, out, cut.order)
 
 
 @pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
-def long_axis_kernel(x: pypto.Tensor([pypto.DYNAMIC] * 4), out: pypto.Tensor([pypto.DYNAMIC] * 4), cut: Cut):
+def long_axis_kernel(
+    x: pypto.Tensor([pypto.DYNAMIC] * 4),
+    maxima: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),  # these two are scratch
+    sums: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),
+    out: pypto.Tensor([pypto.DYNAMIC] * 4),
+    cut: Cut,
+):
     """Each element is read twice. The axis is shared among blocks, so even one long row keeps every core at work."""
     grid = Grid(cut, out.shape)
     pypto.set_vec_tile_shapes(*cut.tile)
     merge_tiles(cut.merge)
+    pypto.experimental.set_operation_options(combine_axis=False)  # it would store scan's columns as rows
 
-    partials = scan(x, grid)
-    # One barrier is far cheaper than tracking which block waits for which.
-    for block in pypto.loop(grid.blocks, submit_before_loop=True, unroll_list=[cut.unroll]):
+    scan(x, grid, [maxima, sums])
+    for block in unrolled_loop(grid.blocks, cut.unroll, "blocks", submit_before_loop=True):  # after all of the scan
         pypto.set_pass_options(sg_set_scope=1)  # the tiles share the maximum and the sum, so they make one task
-        largest, total = combine(partials, grid, block)
+        largest, total = combine([maxima, sums], grid, block)
         for tile in grid.tiles(block):
             values = to_fp32(pypto.view(x, tile.shape, tile.source, valid_shape=tile.valid))
+            # EDIT: the formula.
             assemble_in_order(from_fp32(pypto.exp(values - largest) / total, out.dtype), tile.at, out, cut.order)
 
 
@@ -64,6 +75,16 @@ def choose_budget(
     return spread_box((a, b, c, d), axis, order, Budget(chip.UB_SAFE_BYTES // live_bytes, piece_rows=8))
 
 
-def along_any_axis(out: torch.Tensor, x: torch.Tensor, box: Box) -> None:
-    cut = cut_box(box, choose_budget(*box.sizes, box.axis, box.order, x.dtype))
-    (long_axis_kernel if cut.in_pieces else any_axis_kernel)(x, out, cut)
+def launch(out: torch.Tensor, x: torch.Tensor, dim: int) -> None:
+    moved = torch.atleast_1d(x).movedim(dim, -1)
+    if x.is_contiguous() and moved.is_contiguous() and moved.shape[-1] <= plain.TILE_ELEMENTS:  # the usual case
+        return plain.launch(out, x, dim)
+    for box, (out_box, x_box) in as_boxes(dim, out, x):  # these are views: `x` is read where it lies
+        if fits_two_tiles(box):
+            in_two_tiles(out_box, x_box, box)
+            continue
+        cut = cut_box(box, choose_budget(*box.sizes, box.axis, box.order, x.dtype))
+        if cut.in_pieces:
+            long_axis_kernel(x_box, scratch_for(cut, out_box), scratch_for(cut, out_box), out_box, cut)
+        else:
+            any_axis_kernel(x_box, out_box, cut)
