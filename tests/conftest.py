@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 from machines import box, checkout, host  # noqa: F401 (fixtures)
 from own_sample import write_sample
 from tilebook import cli
+from tilebook.ascend import compiles
 
 # With no GPU, the Triton kernels run under its interpreter. Triton reads this when it is imported.
 if not torch.cuda.is_available():
@@ -75,6 +76,12 @@ def cpu():
 @pytest.fixture
 def gpu():
     return require("cuda")
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled():
+    """Or one test's sizes would count towards another's `recompile` warning."""
+    compiles.ON_HOST.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -637,6 +637,7 @@ def test_the_manual_lists_exactly_the_kinds_that_emu_reports():
         "aliasing",
         "race",
         "parser",
+        "recompile",
         "cache-key",
         "release",
     }

@@ -184,9 +184,10 @@ def on_element_read(listener: Callable[[str], None]) -> None:
     pypto.pypto_impl.GetTensorData = noting
 
 
-def module_key(kernel: Kernel, options: dict[str, Any]) -> Any:
-    """The first level of PyPTO's cache key: the kernel, and the text of each argument that is no tensor."""
-    return kernel._get_compilation_cache_key(options) if getattr(kernel, "_use_cache", True) else object()
+def module_key(kernel: Kernel, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The first level of PyPTO's cache key: what it makes of the kernel, and of each argument that is no tensor."""
+    key = kernel._get_compilation_cache_key(options) if getattr(kernel, "_use_cache", True) else None
+    return (key[:-1], dict(key[-1] or ())) if key else (object(), dict.fromkeys(options))
 
 
 def is_nested_function(value: Any) -> bool:

@@ -23,9 +23,18 @@ class ZeroedScratch(TorchFunctionMode):
 
 def kernels_of(judge: Judge, mode: str, gradients: bool) -> set[Any]:
     """The PyPTO kernel functions that a check of these arguments launches: plain and fast, forward and backward."""
+    return {kernel for kernel, *_ in _calls_of([catalog.plain(judge.operator), judge.operator], judge, mode, gradients)}
+
+
+def compiles_of(judge: Judge, mode: str, gradients: bool) -> int | None:
+    """How many kernels an Ascend chip compiles when `tilebook.ops` first gets these arguments."""
+    return backend_for(mode).compiles(_calls_of([judge.operator], judge, mode, gradients))
+
+
+def _calls_of(operators: Sequence[Operator], judge: Judge, mode: str, gradients: bool) -> list[Any]:
     arguments = judge.arguments
     with backend_for(mode).kernels_off() as calls, ZeroedScratch():
-        for operator in dict.fromkeys([catalog.plain(judge.operator), judge.operator]):
+        for operator in dict.fromkeys(operators):
             backward = gradients_of(operator) if gradients and isinstance(operator.backward, Backward) else None
             try:
                 outputs = as_tuple(call.call(operator, arguments, mode))
@@ -35,7 +44,7 @@ def kernels_of(judge: Judge, mode: str, gradients: bool) -> set[Any]:
             except Exception:  # the real launch shows it
                 continue
     judge.restore()
-    return {kernel for kernel, *_ in calls}
+    return calls
 
 
 def do_the_same(one: Operator, other: Operator, arguments: Arguments, mode: str) -> bool:

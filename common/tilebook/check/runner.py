@@ -58,6 +58,7 @@ def check(
             judge.mode = used
             verdict = check_plain_and_fast(judge, used, model, gradients, notes)
             if verdict.passed:
+                row |= {} if backend_for(mode).cuda else {"compiles": dry_run.compiles_of(judge, stand_in, gradients)}
                 with backend_for(used).notes() as said:
                     row |= backend_for(used).measure(operator, arguments, at_length=model)
                 notes |= said

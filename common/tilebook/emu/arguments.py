@@ -9,6 +9,7 @@ import pypto
 import torch
 
 from tilebook.ascend import private
+from tilebook.ascend.cache_key import dynamic_axes
 from tilebook.emu.faults import Site, fault
 from tilebook.emu.scalar import Scalar
 from tilebook.emu.state import warn
@@ -35,7 +36,7 @@ def as_tiles(
         tile = Tile(data).numbered()
         tile.name, tile.home, tile.format, tile.shared = name, data, annotation.format, False
         declared = list(enumerate(annotation.shape[: data.dim()]))
-        tile.dynamic = [axis for axis, n in declared if _is_dynamic(n)]
+        tile.dynamic = [axis for axis in dynamic_axes(annotation) if axis < data.dim()]
         for axis, symbol in declared:
             if isinstance(symbol, pypto.SymbolicScalar):
                 size = named.setdefault(str(symbol), tile.shape[axis]).value
@@ -51,10 +52,6 @@ def as_tiles(
 def overlapping(tiles: Sequence[Tile]) -> list[tuple[Tile, Tile]]:
     spans = [(t.home.data_ptr(), t.home.data_ptr() + t.home.nbytes, t) for t in tiles if t.home is not None]
     return [(a[2], b[2]) for a, b in itertools.combinations(spans, 2) if a[0] < b[1] and b[0] < a[1]]
-
-
-def _is_dynamic(size: Any) -> bool:
-    return isinstance(size, pypto.SymbolicScalar) or size in (pypto.DYNAMIC, pypto.DYN, -1)
 
 
 def _checked(name: str, tensor: Any, site: Site) -> torch.Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import pypto
 import torch
 
-from tilebook.ascend import private
+from tilebook.ascend import cache_key, compiles, private
 from tilebook.emu import alias, arguments, bodies, hooks, races, releases, syntax
 from tilebook.emu.call import Call, this_call
 from tilebook.emu.faults import Site, fault, raised_at
@@ -40,6 +40,9 @@ def launch(
 
     def body(tiles: list[Tile], axes: Mapping[str, Scalar]) -> None:
         _check_cache_key(code, options, captured, site)
+        blame = compiles.ON_HOST.add(cache_key.key_of(kernel, args, kwargs))
+        if blame and audience is not Audience.CHECK:  # which tries many sizes and tilings on purpose
+            warn("recompile", *blame, site)
         bodies.call(source, [*tiles, *options.values()], axes, captured)
         wrote = any(map(_is_output, this_call().arguments))
         for tile in tiles:

@@ -33,6 +33,10 @@ class Backend(abc.ABC):
         """The backend that serves `tilebook.ops`, where a check gets this one."""
         return self
 
+    def compiles(self, skipped: list[Any]) -> int | None:
+        """How many kernels an Ascend chip would compile for the calls that `kernels_off` has listed."""
+        return None
+
     def device_count(self) -> int:
         """How many devices the mode can use, found without opening any. 0 if it runs on the host."""
         return 0

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from tilebook.ascend import npu, npu_formats, private
+from tilebook.ascend import cache_key, compiles, npu, npu_formats, private
 from tilebook.contract.operator import Arguments, Launch, Operator
 from tilebook.runtime import call
 from tilebook.runtime.pypto_backend import PyptoBackend
@@ -33,8 +34,15 @@ class Npu(PyptoBackend):
 
     @contextlib.contextmanager
     def scope(self, device: torch.device) -> Iterator[None]:
-        with npu.scope(device), chip.using(npu.chip_of(device)), private.intercept(npu.launch):
+        with npu.scope(device), chip.using(npu.chip_of(device)), private.intercept(self._call_kernel):
             yield
+
+    def _call_kernel(self, kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if (blame := compiles.ON_CHIP.add(cache_key.key_of(kernel, args, kwargs))) and self.serves_programs:
+            code = private.source_function(kernel).__code__
+            message = "{} [recompile]\nFix: {}".format(*blame)
+            warnings.warn_explicit(message, compiles.RecompileWarning, code.co_filename, code.co_firstlineno)
+        npu.launch(kernel, args, kwargs)
 
     def synchronize(self, device: torch.device) -> None:
         npu.synchronize(device)

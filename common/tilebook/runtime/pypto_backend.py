@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tilebook.ascend import private
+from tilebook.ascend import cache_key, private
 from tilebook.contract.operator import Launch, Operator
 from tilebook.runtime.backend import Backend
 from tilebook.tiling import choice
@@ -32,6 +32,9 @@ class PyptoBackend(Backend):
         instead = contextlib.nullcontext() if skipped is None else private.intercept(lambda *call: skipped.append(call))
         with choice.launching(operator.name), self.scope(place.device), instead:
             kernel(*values)
+
+    def compiles(self, skipped: list[Any]) -> int:
+        return len({cache_key.key_of(*call) for call in skipped})
 
     @contextlib.contextmanager
     def kernels_off(self) -> Iterator[list[Any]]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tilebook.ascend import compiles
 from tilebook.environment.torch_private import TorchDispatchMode, tree_leaves
 
 
@@ -21,6 +22,7 @@ class Call:
     stream: Any  # the device's current stream; None on the CPU
     output_bytes: int
     workspace_bytes: int  # the most memory that the launch held at once, beside its inputs and outputs
+    compiles: int = 0  # the PyPTO kernels that an Ascend chip compiled for it, or would have
 
 
 # One list for each open `track` block. While there is none, a call pays for one look at this.
@@ -43,11 +45,15 @@ def recording(name: str, device: torch.device, outputs: Sequence[torch.Tensor]) 
     """Record the launch that the block makes."""
     lists = list(trackers.values())
     workspace = _Workspace(device)
-    with torch.profiler.record_function(f"tilebook.{name}"), workspace if lists else contextlib.nullcontext():
+    with (
+        torch.profiler.record_function(f"tilebook.{name}"),
+        workspace if lists else contextlib.nullcontext(),
+        compiles.counting() as compiled,
+    ):
         yield
     if lists:
         stream = None if device.type == "cpu" else torch.get_device_module(device.type).current_stream(device)
-        entry = Call(name, device, stream, sum(output.nbytes for output in outputs), workspace.peak)
+        entry = Call(name, device, stream, sum(output.nbytes for output in outputs), workspace.peak, len(compiled))
         for calls in lists:
             calls.append(entry)
 
@@ -76,8 +82,10 @@ class _Workspace(TorchDispatchMode):
         self.held -= size
 
     def _storages(self, values: Any) -> dict[int, torch.UntypedStorage]:
-        found = [v.untyped_storage() if isinstance(v, torch.Tensor) else v for v in tree_leaves(values)]
-        return {s.data_ptr(): s for s in found if isinstance(s, torch.UntypedStorage) and s.device == self.device}
+        held = [v for v in tree_leaves(values) if isinstance(v, torch.Tensor | torch.UntypedStorage)]
+        held = [getattr(v, "host", v) for v in held if v.device == self.device]  # a stand-in NPU's memory is the host's
+        storages = [v.untyped_storage() if isinstance(v, torch.Tensor) else v for v in held]
+        return {storage.data_ptr(): storage for storage in storages}
 
 
 def _inside_emu() -> bool:

@@ -3,6 +3,7 @@
 Only the last step, the C++ launch, is replaced. PyPTO's own call still checks the devices and picks the stream.
 """
 
+import contextvars
 import importlib.machinery
 import os
 import sys
@@ -33,7 +34,8 @@ def launch(kernel, stream, tensors, annotations):
         habits.record(
             "launch", kernel=kernel.__name__, device=index, current_device=npu.current_device(), stream=stream
         )
-        emu.run_kernel(kernel, tuple(hosts), kernel.kwargs)
+        # In a context of its own, or emu's count of compiles would be added to the npu mode's.
+        contextvars.Context().run(emu.run_kernel, kernel, tuple(hosts), kernel.kwargs)
         if habits.applies("FAKE_NPU_WRONG", index):
             hosts[-1].view(-1)[0] += 1
         npu.busy.add(index)
