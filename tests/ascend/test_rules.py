@@ -143,6 +143,15 @@ def test_no_task_has_work_for_both_kinds_of_core(task, is_legal):
     assert (next(rules.breaches(code), None) is None) == is_legal
 
 
+@pytest.mark.parametrize(
+    ("rows", "columns", "pitch", "is_legal"),
+    [(15, 1024, 1024, True), (16, 1024, 1024, False), (256, 64, 64, False), (8, 20, 24, False)],
+)
+def test_the_reductions_of_force_combine_axis_take_few_shapes(rows, columns, pitch, is_legal):
+    options = "float", *map(str, (1, 1, rows, columns, 1, 1, rows, 1, rows, pitch, 8))
+    assert (first_breach("Trowsumsinglecombine", Operand("fp32", "UB"), options=options) is None) == is_legal
+
+
 def test_padding_cannot_be_filled_in_a_slice_of_a_wider_tile():
     assert "tile of its own" in first_breach("TFillPad", tile("fp32", 8, 32), tile("fp32", 8, 48)).fix
     assert first_breach("TPad", tile("fp32", 8, 48), tile("fp32", 8, 32)) is None

@@ -276,7 +276,7 @@ def test_cast_saturates():
     x = torch.tensor([[300.0, -300.0, 50.0]], dtype=torch.float16)
     on = pypto.SaturationMode.ON
     assert applied(lambda t: pypto.cast(t, pypto.DT_INT8, satmode=on), x, torch.int8).tolist() == [[127, -128, 50]]
-    assert applied(lambda t: pypto.cast(t, pypto.DT_INT8), x, torch.int8).tolist() == [[44, -44, 50]]
+    assert applied(lambda t: pypto.cast(t, pypto.DT_INT8), x, torch.int8).tolist() == [[127, -128, 50]]
     wide = torch.tensor([[3e9, -torch.inf, torch.nan]])
     assert applied(lambda t: pypto.cast(t, pypto.DT_INT32), wide, torch.int32).tolist() == [[2**31 - 1, -(2**31), 0]]
 
@@ -285,7 +285,7 @@ def test_mrgsort_merges_what_sort32_began():
     x = X.reshape(1, -1)[:, :96].contiguous()
     pairs = applied(lambda t: pypto.mrgsort(pypto.sort32(t), 32), x, shape=(1, 192))
     values, indices = x.sort(descending=True)
-    assert torch.equal(pairs[:, ::2], values) and torch.equal(pairs[:, 1::2], indices.float())
+    assert torch.equal(pairs[:, ::2], values) and torch.equal(pairs.view(torch.int32)[:, 1::2], indices.int())
 
 
 def test_matmul_applies_relu_without_a_scale():

@@ -30,8 +30,8 @@ RESULTS = _by_name(
     ("TRowSumLine TRowMaxLine TRowMinLine TRowProdLine", NUMBERS),  # along another
     ("TPairSum TPairMax TPairMin TPairProd", NUMBERS),  # across tiles
     ("TDiv TExp TLog TSqrt TRsqrt TAbs TLReLU TPRelu TExpandExpDif", FLOATS),
-    ("TBitSort TMrgSort TTiledMrgSort TTwoTileMrgSort", FLOATS),
-    ("TMod TModS TCeil TFloor TTrunc", "fp32"),
+    ("TBitSort TMrgSort TTiledMrgSort TTwoTileMrgSort", "fp32"),  # PyPTO takes a sorted pair for two elements
+    ("TMod TModS TCeil TFloor TTrunc Trowsumsinglecombine Trowmaxsinglecombine", "fp32"),
     ("TRemainder TRemainderS TRemainderRS TPow", "fp32 int32"),
     ("TSign", f"{NUMBERS} int8"),
     ("TBitwiseAnd", "int16 uint16 int8 uint8 bool fp16"),
@@ -86,7 +86,7 @@ def breaches(instructions: list[Instruction]) -> Iterator[Breach]:
             fix = "end the sg_set_scope round the matmul, or read its result through a pypto.view before the scope."
             yield Breach(instruction, "it shares a task with a matmul, but a cube core has no vector unit", fix)
     for instruction in dict.fromkeys(instructions):
-        for rule in _existence, _dtypes, _cast, _column_operand, _comparison, _vector_sizes, _cube:
+        for rule in _existence, _dtypes, _cast, _column_operand, _comparison, _older_reduction, _vector_sizes, _cube:
             for problem, fix in rule(instruction):
                 yield Breach(instruction, problem, fix)
 
@@ -159,6 +159,16 @@ def _comparison(instruction: Instruction) -> Findings:
         if left != right:
             fix = "compare their difference with 0.0, or give each a tile of its own first, as with `x * 1.0`."
             yield f"both operands must lie in tiles of one shape, but these lie in {left} and {right}", fix
+
+
+def _older_reduction(instruction: Instruction) -> Findings:
+    """force_combine_axis brings these. Their sizes are template arguments."""
+    if instruction.name.endswith("singlecombine"):
+        rows, columns, pitch = (int(instruction.options[index]) for index in (3, 4, 10))
+        repeats = rows * columns // 64 if columns in (8, 256, 512, 1024) else rows
+        if columns != pitch or repeats > 255:
+            problem = f"under force_combine_axis the chip cannot reduce [{rows}, {columns}] in rows of {pitch}"
+            yield problem, "use combine_axis instead."
 
 
 def _vector_sizes(instruction: Instruction) -> Findings:

@@ -42,8 +42,9 @@ def _name(member: Any) -> str:
 
 @operation("cast")
 def cast(x: Tile, dtype: Any, mode: Any = pypto.CastMode.CAST_NONE, satmode: Any = pypto.SaturationMode.OFF) -> Tile:
+    """An integer saturates whatever `satmode` says, as in the code that PyPTO 0.2.0 generates."""
     data, target = x.data, torch_dtype(dtype)
-    mode, satmode = _name(mode), _name(satmode)
+    mode = _name(mode)
     if target == data.dtype and mode == "CAST_NONE":
         return x
     if (_name(x.dtype), _name(dtype)) not in _LISTED:
@@ -54,10 +55,9 @@ def cast(x: Tile, dtype: Any, mode: Any = pypto.CastMode.CAST_NONE, satmode: Any
     if target.is_floating_point:
         data = data.to(target) if mode in ("CAST_NONE", "CAST_RINT") else _directed(data, target, mode)
     elif target != torch.bool and data.is_floating_point():
-        # With saturation off, a narrow result wraps; the wide ones always saturate.
-        limits = torch.iinfo(target if satmode == "ON" or target.itemsize >= 4 else torch.int32)
+        limits = torch.iinfo(target)
         data = data.double().nan_to_num(0).clamp(limits.min, math.nextafter(limits.max + 1, 0)).long()
-    elif satmode == "ON" and target != torch.bool:
+    elif target != torch.bool:
         data = data.long().clamp(torch.iinfo(target).min, torch.iinfo(target).max)
     return Tile(data.to(target), x.static, x.junk)
 

@@ -83,12 +83,15 @@ def _finished(
         result = pointwise(torch.add, result, bias_tensor)
     if relu_type != pypto.ReLuType.NO_RELU:
         result = pointwise(torch.relu, result)
-    if scale:  # the chip keeps 10 bits of its fraction
-        bits = torch.tensor(scale, dtype=torch.float32, device="cpu").view(torch.int32) & ~0x1FFF
-        result = pointwise(torch.mul, result, bits.view(torch.float32))
+    if scale:
+        result = pointwise(_scaled, result, torch.tensor(scale, dtype=torch.float32, device="cpu").view(torch.int32))
     elif scale_tensor is not None:  # an fp32 in the low half of each 64-bit word
-        result = pointwise(lambda x, bits: x * bits.view(torch.int64).int().view(torch.float32), result, scale_tensor)
+        result = pointwise(lambda x, bits: _scaled(x, bits.view(torch.int64).int()), result, scale_tensor)
     return result
+
+
+def _scaled(sums: torch.Tensor, scale_bits: torch.Tensor) -> torch.Tensor:
+    return sums * (scale_bits & ~0x1FFF).view(torch.float32)  # the chip keeps 10 bits of a scale's fraction
 
 
 def _check_limits(a: Tile, b: Tile) -> None:

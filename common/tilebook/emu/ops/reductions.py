@@ -92,7 +92,9 @@ def _sort_runs(x: Tile, values: torch.Tensor, indices: torch.Tensor, run: int, w
 
 @operation("sort32")
 def sort32(x: Tile, index: int | None = None) -> Tile:
-    indices = torch.arange(x.data.shape[-1], device="cpu").add(index or 0).to(x.data.dtype)
+    """Beside each value lie the bits of its index, an integer."""
+    indices = torch.arange(x.data.shape[-1], device="cpu").add(index or 0)
+    indices = indices.to(getattr(torch, f"int{8 * x.data.itemsize}")).view(x.data.dtype)
     return _sort_runs(x, x.data, indices.expand_as(x.data), 32, 2 * x.static[-1])
 
 

@@ -45,9 +45,12 @@ static void move_window(const Tile &tile, int lines, int line, int start, int he
 void load_matrix(const Tile &dst, const Global &src) {
     int size = size_of(dst);
     if (src.strips) {
-        for (int64_t strip = 0, length = dst.rows * BLOCK; strip < src.shape[1]; strip++) {
+        int64_t length = dst.rows * BLOCK, skipped = src.stride[1] * size / BLOCK - src.shape[2] * FRACTAL;
+        if (src.shape[1] > 1 && skipped > LONGEST_ROW_STRIDE)
+            fault("limit", "it skips " + std::to_string(skipped) + " rows of an NZ tensor, and 65,535 is the most");
+        for (int64_t strip = 0; strip < src.shape[1]; strip++) {
             Span to = touch(dst, strip * dst.form->rows * BLOCK, length, Write);
-            read_global(src.address + strip * src.stride[1] * size, to, length);
+            read_global(src.address + strip * (length + skipped * BLOCK), to, length);
         }
         return;
     }
@@ -94,7 +97,7 @@ static Held finished(const Tile &acc, int row, int col, int rows, int cols, Type
     Row sums = read_sums(acc, lines, row, col, rows, cols);
     if (finish.scale) for (double &x : sums) x = float(x) * float(scale_of(finish.scale));
     for (int c = 0; finish.scales && c < cols; c++) {
-        Span bits = touch(*finish.scales, c * 8, 8, Read);
+        Span bits = touch(*finish.scales, (col + c) * 8, 8, Read);
         float scale = bits.doubts[0] ? in_doubt(blame(bits.doubts[0])) : scale_of(*(uint64_t *)bits.data);
         for (int r = 0; r < rows; r++) sums[r * cols + c] = float(sums[r * cols + c]) * scale;
     }
@@ -127,7 +130,8 @@ static void sums_to_l1(const Tile &dst, int to_row, int to_col, const Tile &src,
 }
 
 void insert(const Tile &dst, const Tile &src, int row, int col, Finish finish) {
-    sums_to_l1(dst, row, col, src, 0, 0, src, finish);
+    Tile written = {src.form, 0, src.form->rows, int(round_up(src.cols, strip_of(dst)))};  // more than is valid
+    sums_to_l1(dst, row, col, src, 0, 0, written, finish);
 }
 
 template <class Element>
@@ -190,6 +194,10 @@ static void multiply(const Tile &a, const Tile &b, int rows, Row &sums) {
 void matmul(const Tile &c, const Tile &a, const Tile &b, const Tile *bias, bool accumulate) {  // m and k by a; n by b
     issue(M);
     if (std::max({a.rows, a.cols, b.cols}) > LONGEST_SIDE) fault("limit", "a side of its matmul is over 4,095");
+    // PyPTO lays an fp32 operand out in steps of 16, and forgets to tell a matmul that has a bias.
+    if (size_of(a) == 4 && !a.k_aligned && a.rows > FRACTAL && round_up(a.cols, 8) % FRACTAL)
+        fault("hazard", "with a bias, the cube may misread an fp32 operand that is " + std::to_string(a.cols) +
+                            " deep, unless K is padded to a multiple of 16 or the bias is added afterwards");
     int rows = round_up(a.rows, FRACTAL), cols = operand_pitch(b);
     Row sums = accumulate ? read(c, 0, rows * cols) : Row(rows * cols);  // in strips
     if (bias) {

@@ -45,7 +45,9 @@ static double to_format(double x, Type type, Round mode) {
     if (!std::isfinite(x) || x == 0) return x;
     int digits = type == Type::F32 ? 23 : type == Type::F16 ? 10 : 7;
     int last = std::max(std::ilogb(x), type == Type::F16 ? -14 : -126) - digits;
-    return std::ldexp(to_integer(std::ldexp(x, -last), mode), last);
+    double rounded = std::ldexp(to_integer(std::ldexp(x, -last), mode), last);
+    bool may_overflow = mode == Round::CAST_ROUND || mode == (x > 0 ? Round::CAST_CEIL : Round::CAST_FLOOR);
+    return type == Type::F16 && !may_overflow ? std::clamp(rounded, -65504.0, 65504.0) : rounded;
 }
 
 template <class F>

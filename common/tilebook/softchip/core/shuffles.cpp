@@ -25,19 +25,25 @@ static void fill_row(const Tile &dst, int row, int count, Span value) {
     for (int done = 1; done < count; done *= 2) copy(to + done * size, to, std::min(done, count - done) * size);
 }
 
-void move(const Tile &dst, const Tile &src) {  // by the smaller shape
+void scribble(const Tile &scratch, int rows, int64_t pitch, int64_t length) {
+    for (int r = 0; r < rows && length > 0; r++) spoil(touch(scratch, r * pitch, length, Write), length);
+}
+
+void move(const Tile &dst, const Tile &src) {  // by the smaller shape, in whole blocks
     Buffer buffer = dst.form->buffer;
     if (buffer == Buffer::Bias) return issue(MTE1), write_row(dst, 0, read_row(src, 0, src.cols));
     if (buffer == Buffer::Scaling) return issue(FIX), copy_elements(dst, 0, src, 0, src.cols);
     if (buffer != Buffer::Vec || src.form->buffer != buffer || dst.form->order != src.form->order)
         refuse("TMOV between a cube core and a vector core, or between layouts");
     issue(V);
+    int count = round_up(std::min(dst.cols, src.cols), BLOCK / size_of(dst));
     for (int r = 0; r < std::min(dst.rows, src.rows); r++)
-        copy_elements(dst, row_start(dst, r), src, row_start(src, r), std::min(dst.cols, src.cols));
+        copy_elements(dst, row_start(dst, r), src, row_start(src, r), count);
 }
 
 void fill(const Tile &dst, double value) {
     issue(V);
+    require_whole_rows(dst, dst, true);
     Held element(size_of(dst));
     value = value == value ? value : NAN;
     encode(dst.form->type, &value, element.span(), 1);
@@ -48,6 +54,8 @@ void fill(const Tile &dst, double value) {
 void fill_pad(const Tile &dst, const Tile &src) {
     if (dst.form->buffer == Buffer::Mat) return pad_matrix(dst);
     issue(V);
+    if (is_empty(dst)) return;
+    require_whole_padding(dst, src);
     double pad = dst.form->pad == Pad::Max ? INFINITY : dst.form->pad == Pad::Min ? -INFINITY : 0;
     for (int r = 0; r < std::max(dst.rows, src.rows); r++) {
         int kept = r < src.rows ? std::min(src.cols, dst.form->cols) : 0;
@@ -101,25 +109,30 @@ void repeat_row(const Tile &dst, const Tile &src) {  // by dst, in whole blocks
         copy_elements(dst, row_start(dst, r), src, 0, round_up(dst.cols, BLOCK / size_of(dst)));
 }
 
-void transpose(const Tile &dst, const Tile &src) {  // by src; awkward pitches go through the scalar unit
+// By src. Awkward pitches go through the scalar unit, and the others through `scratch` and then in whole blocks.
+void transpose(const Tile &dst, const Tile &src, const Tile &scratch) {
     if (is_empty(src)) return;
-    int size = size_of(src), length = src.rows * size;
-    bool by_scalar_unit = dst.form->cols % (size == 1 ? 32 : 16) || src.form->cols * size % BLOCK;
+    int size = size_of(src), length = src.rows * size, side = size == 1 ? 32 : 16;
+    bool by_scalar_unit = dst.form->cols % side || src.form->cols * size % BLOCK;
     if (by_scalar_unit) handshake(V, S);
     issue(by_scalar_unit ? S : V);
+    if (!by_scalar_unit) scribble(scratch, 1, 0, round_up(src.cols * size, BLOCK) * round_up(src.rows, side));
     Held turned(int64_t(src.cols) * length);
     for (int r = 0; r < src.rows; r++) {
         Span row = elements(src, row_start(src, r), src.cols, Read);
         for (int c = 0; c < src.cols; c++) copy_element(turned.span() + (c * length + r * size), row + c * size, size);
     }
+    if (!by_scalar_unit && length % BLOCK) scribble(dst, src.cols, dst.form->cols * size, round_up(length, BLOCK));
     for (int c = 0; c < src.cols; c++)
         copy(elements(dst, row_start(dst, c), src.rows, Write), turned.span() + c * length, length);
     if (by_scalar_unit) handshake(S, V);
 }
 
-void select(const Tile &dst, const Tile &mask, const Tile &a, const Tile &b) {  // by dst: `a` where the bit is set
+// By dst: `a` where the bit is set.
+void select(const Tile &dst, const Tile &mask, const Tile &a, const Tile &b, const Tile &scratch) {
     issue(V);
     int size = size_of(dst);
+    if (dst.rows > 0) scribble(scratch, 1, 0, BLOCK / size);
     for (int r = 0; r < dst.rows; r++) {
         Span bits = touch(mask, row_start(mask, r) * size_of(mask), (dst.cols + 7) / 8, Read);
         Span x = elements(a, row_start(a, r), dst.cols, Read), y = elements(b, row_start(b, r), dst.cols, Read);
@@ -143,8 +156,10 @@ void pick(Pick pattern, const Tile &dst, const Tile &src) {  // by src; what is 
     }
 }
 
-void gather(const Tile &dst, const Tile &src, const Tile &index) {  // by dst; an index counts from src's start
+// By dst. An index counts from src's start.
+void gather(const Tile &dst, const Tile &src, const Tile &index, const Tile &scratch) {
     issue(V);
+    if (size_of(dst) == 2) scribble(scratch, dst.rows, dst.form->cols * 4, dst.cols * 4);
     for (int r = 0; r < dst.rows; r++) {
         Row places = read_row(index, r, dst.cols);
         for (int c = 0; c < dst.cols; c++) {

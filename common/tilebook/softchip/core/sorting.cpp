@@ -35,11 +35,12 @@ static void append(Records &records, const Tile &tile, int64_t offset, int64_t l
 }
 
 // Sorts each group of 32 values. It goes by dst's rows and src's columns.
-void sort_32(const Tile &dst, const Tile &src, const Tile &index) {
+void sort_32(const Tile &dst, const Tile &src, const Tile &index, const Tile &scratch) {
     issue(V);
     int size = size_of(src);
+    if (src.cols % 32) scribble(scratch, 1, 0, (src.cols > 255 * 32 ? 32 : round_up(src.cols, 32)) * size);
     Record padding = {};
-    memset(padding.data, 0xff, size);
+    memset(padding.data, 0xff, size), spoil(padding.span() + 4, 4);
     for (int r = 0; r < dst.rows; r++) {
         Span values = touch(src, row_start(src, r) * size, src.cols * size, Read);
         Span indices = touch(index, row_start(index, index.rows == 1 ? 0 : r) * 4, src.cols * 4, Read);

@@ -13,6 +13,8 @@ static void each_burst(const Tile &tile, const Global &g, F f) {
     int64_t local_pitch = round_up(length, BLOCK) + (tile.form->cols - tile.cols) * size / BLOCK * BLOCK;
     int64_t global_pitch = length + uint32_t((g.stride[3] - g.shape[4]) * size);
     if (length <= 0) return;
+    if (tile.form->buffer == Buffer::Mat && tile.form->rows > 1 && length % BLOCK)
+        fault("limit", "it spills rows of " + std::to_string(length) + " bytes from L1, which moves only whole blocks");
     if (g.shape[3] > MOST_BURSTS)
         fault("limit", "it moves " + std::to_string(g.shape[3]) + " rows at once, and the chip can move 4,095");
     for (int64_t i = 0; i < g.shape[0]; i++)

@@ -32,6 +32,7 @@ struct Tile {
     const Form *form;
     uint64_t address;  // `local` plus its offset, whichever buffer it is in
     int rows, cols;    // the valid shape
+    bool k_aligned;    // an fp32 left operand's rows are padded to 16 elements, not 8
 };
 
 // A part of a tensor in global memory.
@@ -68,18 +69,25 @@ void load(const Tile &dst, const Global &src);
 void store(const Global &dst, const Tile &src, bool add, Finish);
 
 // arithmetic.cpp
-void convert(const Tile &dst, const Tile &src, Round, bool saturate);
+void convert(const Tile &dst, const Tile &src, Round);
 void unary(Op, const Tile &dst, const Tile &src);
 void binary(Op, const Tile &dst, const Tile &a, const Tile &b);
 void with_scalar(Op, const Tile &dst, const Tile &src, double scalar);
 void with_column(Op, const Tile &dst, const Tile &a, const Tile &b);
 void with_row(Op, const Tile &dst, const Tile &a, const Tile &row);
 void partial(Op, const Tile &dst, const Tile &a, const Tile &b);
-void reduce_rows(Op, const Tile &dst, const Tile &src);
-void reduce_columns(Op, const Tile &dst, const Tile &src);
+void exclusive_or(const Tile &dst, const Tile &a, const Tile *b, double scalar, const Tile &scratch);
+void prelu(const Tile &dst, const Tile &src, const Tile &slopes, const Tile &scratch);
+void reduce_rows(Op, const Tile &dst, const Tile &src, const Tile *scratch);
+void reduce_columns(Op, const Tile &dst, const Tile &src, const Tile *scratch);
 void compare(Compare, const Tile &dst, const Tile &a, const Tile *b, double scalar);
 
+// repeats.cpp
+void require_whole_rows(const Tile &dst, const Tile &src, bool has_scalar);
+void require_whole_padding(const Tile &dst, const Tile &src);
+
 // shuffles.cpp
+void scribble(const Tile &scratch, int rows, int64_t pitch, int64_t length);  // in bytes, which become undefined
 void move(const Tile &dst, const Tile &src);
 void fill(const Tile &dst, double value);
 void fill_pad(const Tile &dst, const Tile &src);
@@ -87,14 +95,14 @@ void count_from(const Tile &dst, double start, int step);
 void triangle(const Tile &dst, bool upper, int diagonal);
 void repeat_column(const Tile &dst, const Tile &src);
 void repeat_row(const Tile &dst, const Tile &src);
-void transpose(const Tile &dst, const Tile &src);
-void select(const Tile &dst, const Tile &bits, const Tile &a, const Tile &b);
+void transpose(const Tile &dst, const Tile &src, const Tile &scratch);
+void select(const Tile &dst, const Tile &bits, const Tile &a, const Tile &b, const Tile &scratch);
 void pick(Pick, const Tile &dst, const Tile &src);
-void gather(const Tile &dst, const Tile &src, const Tile &index);
+void gather(const Tile &dst, const Tile &src, const Tile &index, const Tile &scratch);
 void scatter(const Tile &dst, const Tile &src, const Tile &index);
 
 // sorting.cpp
-void sort_32(const Tile &dst, const Tile &src, const Tile &index);
+void sort_32(const Tile &dst, const Tile &src, const Tile &index, const Tile &scratch);
 void merge_runs(const Tile &dst, const Tile &src, int run);
 void merge_lists(const Tile &dst, const Tile &scratch, const Tile *lists, int count);
 

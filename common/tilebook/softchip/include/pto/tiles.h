@@ -53,14 +53,17 @@ struct Tile : chip::Tile {
         compact == CompactMode::Normal,
     };
 
-    Tile() : chip::Tile{&FORM, 0, validH, validW} {}
-    Tile(int h, int w) : chip::Tile{&FORM, 0, validH < 0 ? h : validH, validW < 0 ? w : validW} {}
+    int RowMaskInternal, ColMaskInternal;  // the valid shape again, which some of PyPTO's headers read by these names
+
+    Tile(int h = validH, int w = validW) : chip::Tile{&FORM, 0, validH < 0 ? h : validH, validW < 0 ? w : validW} {
+        RowMaskInternal = rows, ColMaskInternal = cols;
+    }
     int GetValidRow() const { return rows; }
     int GetValidCol() const { return cols; }
     T *data() const { return (T *)address; }
     T GetValue(size_t i) const { return data()[i]; }
     void SetValue(size_t i, T value) { data()[i] = value; }
-    void SetKAligned(bool) {}
+    void SetKAligned(bool on) { k_aligned = on; }
     void ResetMadMode() {}
     void SetMadTF32Mode(RoundMode) { chip::refuse("TF32 matmul, which belongs to later chips"); }
 };
