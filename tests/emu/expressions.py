@@ -1,4 +1,4 @@
-"""Every operation as an expression on [8, 16] tiles, for comparing emu with PyPTO's interpreter."""
+"""Every operation as an expression on [8, 16] tiles, for comparing emu with the device code."""
 
 import textwrap
 
@@ -7,6 +7,7 @@ import torch
 from emu.support import ROWS, load, run
 
 TILE = 8
+_NZ = "[32, 32], DT_FP16, format=pypto.TileOpFormat.TILEOP_NZ"
 
 
 def inputs(rows):
@@ -29,7 +30,13 @@ def inputs(rows):
         **{"w": normal(16, 16), "wh": normal(16, 16).half(), "wb": normal(16, 16).bfloat16()},
         **{"wq": whole(-9, 9, torch.int8, (32, 16)), "row": normal(1, 16), "line": normal(16)},
         **{"picks": torch.tensor([5, 0, 2, 7], dtype=torch.int32), "slots": torch.tensor([[9, 3], [0, 14]])},
-        "long": normal(2, 256),
+        **{"long": normal(2, 256), "cache": normal(32, 16).half(), "nz": normal(32, 32).half()},
+        **{
+            "deep": whole(-9, 9, torch.half, (32, 96)),
+            "scales": normal(1, 32).abs().view(torch.int32).long().view(torch.uint64),
+        },
+        **{"tokens": whole(0, 24, torch.int32, (1, 16)), "pages": torch.tensor([[3, 0, 2]], dtype=torch.int32)},
+        **{"tall": normal(48, 24), "flat": normal(24, 16)},
     }
 
 
@@ -41,8 +48,9 @@ def build(folder, expressions, rows):
     def kernel_with(outputs, statement):
         lines = [f"{name} = pypto.view({name}_, [{TILE}, 16], [at * {TILE}, 0], valid_shape=valid)" for name in tiled]
         for number, expression in enumerate(expressions):
-            lines += ["pypto.set_vec_tile_shapes(8, 16)", f"r = {expression}", statement.format(n=number)]
-        parameters = [f"{name}_: {ROWS}" for name in tiled] + [f"{name}: pypto.Tensor()" for name in static] + outputs
+            lines += ["usual_settings()", f"r = {expression}", statement.format(n=number)]
+        parameters = [f"{name}_: {ROWS}" for name in tiled]
+        parameters += [f"{name}: pypto.Tensor({_NZ if name == 'nz' else ''})" for name in static] + outputs
         body = textwrap.indent("\n".join(lines), " " * 8)
         return load(folder, _SOURCE.format(parameters=", ".join(parameters), body=body, tile=TILE))
 
@@ -60,24 +68,41 @@ import pypto
 from pypto import DT_BF16, DT_FP16, DT_FP32, DT_INT8, DT_INT16, DT_INT32, DT_INT64, CastMode, Element
 INF = float("inf")
 
+def usual_settings():
+    pypto.set_vec_tile_shapes(8, 16)
+    pypto.set_cube_tile_shapes([16, 16], [32, 32], [32, 32])
+
+def cube(tile, m=16, **options):
+    pypto.set_cube_tile_shapes([m, m], [32, 32], [32, 32], **options)
+    return tile
+
+def with_option(option, function, *args):
+    pypto.experimental.set_operation_options(**{{option: True}})
+    result = function(*args)
+    pypto.experimental.set_operation_options(**{{option: False}})
+    return result
+
 def rank(tile, n):
     pypto.set_vec_tile_shapes(*[8, 8, 8, 16][-n:])
     return tile
 
 def wide(tile):
-    pypto.set_vec_tile_shapes(8, 256)
+    pypto.set_vec_tile_shapes(16, 256)
     return tile
+
+def slice_of_long_rows(column):
+    pypto.set_vec_tile_shapes(4, 2048)
+    return pypto.exp(pypto.expand_clone(column, [4, 2048]))[:, 128:256] * 2.0
 
 def put(tile, at, out):
     pypto.assemble(rank(tile, tile.dim), [at * tile.shape[0]] + [0] * (tile.dim - 1), out)
 
-def after(tile, method, *args, **kwargs):
-    method(tile, *args, **kwargs)
+def put_rows(tile, rows, values):
+    pypto.index_put_(tile, (rows,), rank(values, 1))
     return tile
 
 @pypto.frontend.jit
 def kernel({parameters}):
-    pypto.set_cube_tile_shapes([16, 16], [32, 32], [32, 32])
     for at in pypto.loop((x_.shape[0] + {tile} - 1) // {tile}):
         valid = [(x_.shape[0] - at * {tile}).min({tile}), 16]
 {body}
@@ -91,17 +116,23 @@ def _calls(names, *operands):
 # These also run on a last tile with fewer valid rows.
 WITH_TAILS = {
     "unary": [
-        *_calls("abs neg sign signbit relu ceil floor trunc isfinite exp exp2 expm1 cbrt clone round", "x", "h", "b"),
+        *_calls("abs neg relu ceil floor trunc exp exp2 expm1 clone", "x", "h", "b"),
+        # These may overwrite their operands, so each gets its own.
+        *[
+            f"pypto.{name}({operand} * {2.0**n})"
+            for n, name in enumerate(["round", "sign", "signbit", "isfinite", "cbrt"], 1)
+            for operand in "xhb"
+        ],
         *_calls("log log2 log10 log1p sqrt rsqrt reciprocal", "p", "pypto.abs(h)"),
         *_calls("sin cos", "x"),
-        *("pypto.round(x, 1)", "pypto.bitwise_not(s)", "pypto.logical_not(x > y)", "pypto.sign(i)"),
+        *("pypto.round(y * 3.0, 1)", "pypto.bitwise_not(s)", "pypto.logical_not(x > y)", "pypto.sign(i)"),
         *("pypto.lrelu(x)", "pypto.lrelu(h, 0.25)", "pypto.lrelu(x, negative_slope=Element(DT_FP32, 0.3))"),
     ],
     "binary": [
         *_calls("add sub mul div maximum minimum", "x, y", "h, g", "b, c", "x, 0.3", "h, 1.5", "x, row"),
         *_calls("add sub mul maximum minimum remainder gcd ceil_div", "i, j", "i, 6"),
         *_calls("fmod remainder", "x, p", "x, 0.75"),
-        *_calls("hypot copysign", "x, y"),
+        *("pypto.hypot(x * 2.0, y * 2.0)", "pypto.copysign(x * 4.0, y * 4.0)"),
         *_calls("bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift", "s, t", "s, 3"),
         *_calls("pow", "p, y", "x, 2", "x, 3", "p, 0.5", "p, -1.25"),
         *_calls("clip", "x, -1.0, 2.0", "x, -p, p", "x, min=0.5", "i, -5, 7"),
@@ -128,6 +159,7 @@ WITH_TAILS = {
     "cast": [
         *_calls("cast", "x, DT_FP16", "x, DT_BF16", "h, DT_FP32", "b, DT_FP32", "i, DT_FP32", "i, DT_INT16"),
         *_calls("cast", "s, DT_FP16", "q, DT_FP16", "i, DT_INT64", "pypto.round(h), DT_INT8"),
+        *_calls("cast", "h * 50.0, DT_INT8", "i * 1000, DT_INT16", "x * 1e4, DT_INT16"),  # these saturate
         *[f"pypto.cast(x, DT_INT32, CastMode.CAST_{mode})" for mode in ("RINT", "ROUND", "FLOOR", "CEIL", "TRUNC")],
     ],
     "layout": [
@@ -135,8 +167,11 @@ WITH_TAILS = {
         *[f"pypto.gathermask(x, {pattern})" for pattern in range(1, 8)],
         *("pypto.transpose(x, 0, 1)", "pypto.unsqueeze(x, 1)", "pypto.unsqueeze(x, -1)"),
         *("pypto.fillpad(x, 'constant', -INF)", "pypto.fillpad(h)", "pypto.pad(x, [0, 8, 0, 0], 'constant', INF)"),
-        *("pypto.pad(x, [0, 0, 0, 2])", "pypto.reshape(x, [8, 2, 8], valid_shape=[valid[0], 2, 8])"),
-        *("pypto.expand_clone(row, [8, 16], valid_shape=valid)", "pypto.view(x, dtype=DT_INT8)"),
+        *("pypto.pad(wide(x), [0, 0, 0, 2])", "pypto.reshape(x, [8, 2, 8], valid_shape=[valid[0], 2, 8])"),
+        *(
+            "pypto.expand_clone(row, [8, 16], valid_shape=valid)",
+            "pypto.cast(pypto.view(wide(x) * 2.0, dtype=DT_INT8), DT_FP16)",
+        ),
         *("pypto.view(x, [8, 8], [0, 4]) + 0.0", "pypto.view(x_, [8, 16], [at * 8, 0]) + 0.0"),
     ],
     "creation and indexing": [
@@ -154,10 +189,17 @@ WITH_TAILS = {
         *_calls("matmul", "h, wh, DT_FP16", "h, wh, DT_FP32", "b, wb, DT_BF16", "b, wb, DT_FP32"),
         *("pypto.matmul(q, wq, DT_INT32, b_trans=True)", "pypto.matmul(x, y, DT_FP32, b_trans=True)"),
         "pypto.matmul(x, w, DT_FP32, extend_params={'bias_tensor': row})",
+        "pypto.matmul(q, wq, DT_FP16, b_trans=True, extend_params={'scale': 0.3})",
+        "pypto.matmul(q, wq[0:16, :], DT_FP16, extend_params={'scale_tensor': scales[:, 0:16]})",
+        "pypto.matmul(pypto.matmul(g, wh, DT_FP16), wh, DT_FP32)",  # the first result stays in L1
+        *_calls("matmul", "deep[:, 0:32], nz, DT_FP32", "deep[:, 32:64], nz, DT_FP16, b_trans=True"),
+        "pypto.matmul(cube(deep, enable_split_k=True), deep, DT_FP32, b_trans=True)",
+        "pypto.matmul(h, pypto.experimental.gather_in_l1(cache, tokens, pages, 8, 16, True, False), DT_FP32)",
+        "pypto.experimental.gather_in_ub(cache, tokens, pages, 8, -2)",
     ],
 }
 
-# The interpreter cannot run these on a partial tile, or padding would reach the result.
+# On a partial tile, padding would reach the results of these.
 WHOLE_TILES = [
     *("pypto.sigmoid(x)", "pypto.sigmoid(h)", "pypto.rms_norm(x)", "pypto.rms_norm(h, line)", "(x + 0.0).fill_(2.0)"),
     *("pypto.concat([x, y, p], 0)", "pypto.reshape(x, [4, 32])", "pypto.reshape(x, [-1, 8])", "x[3]", "x[:, 2]"),
@@ -165,13 +207,20 @@ WHOLE_TILES = [
     *_calls("scatter", "x, 1, order, y", "x, 1, order, 2.0", "x, 1, j, y, reduce='add'"),
     *("pypto.scatter(x, 1, order, 2.0, reduce='multiply')", "pypto.scatter_(x + 0.0, 1, order, y)"),
     *("pypto.index_add(x, 0, picks, y[0:4, :], alpha=2)", "pypto.index_add_(x + 0.0, 0, picks, y[0:4, :])"),
-    "after(x + 0.0, pypto.index_put_, (picks,), rank(y[0:4, :], 1))",
-    "after(x + 0.0, pypto.index_put_, (picks,), rank(y[0:4, :], 1), True)",
-    "pypto.scatter_update(w + 0.0, -2, slots, y[0:4, :])",
-    *("pypto.sort32(long)", "pypto.sort32(long, 5)"),
+    *("pypto.sort32(long)", "pypto.sort32(long, 5)", "pypto.mrgsort(pypto.sort32(wide(long)), 32)"),
+    *[f"with_option('force_combine_axis', pypto.{name}, x, 1, True)" for name in ("sum", "amax")],
     *("pypto.argsort(wide(long))", "pypto.argsort(wide(long), -1, True)", "pypto.cumsum(i, 1)"),
     *("pypto.var(x, 1, keepdim=True)", "pypto.concat([x, y], 1)"),
     "pypto.matmul(pypto.reshape(rank(x, 3), [2, 4, 16]), pypto.reshape(w, [1, 16, 16]), DT_FP32)",
     "pypto.matmul(q, wq, DT_FP16, b_trans=True, extend_params={'scale': 2.0, 'relu_type': pypto.ReLuType.RELU})",
-    "pypto.matmul(q, wq, DT_FP16, b_trans=True, extend_params={'scale': 0.3})",
+]
+
+# PyPTO 0.2.0 generates wrong code for these, and only their values show it. emu gives what the kernel says.
+MISCOMPILED = [
+    "pypto.round(x, 1) + x",  # these three overwrite their operands
+    "pypto.copysign(y, p) + y",
+    "pypto.where(pypto.isfinite(p), p, 0.0)",
+    "pypto.isfinite(x * 1e5)",  # fp32 is tested as fp16
+    "pypto.pad(x, [0, 0, 0, 2])",  # on a tail, unless one vector tile holds the whole result
+    "put_rows(w + 0.0, picks, flat[0:4, :])",  # the other rows are lost
 ]

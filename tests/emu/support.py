@@ -40,9 +40,9 @@ def run_both(kernel, tensors):
     return ours, theirs
 
 
-def assert_same(ours, theirs, what):
-    """Both compute with PyTorch, so only the order of a sum or the last bit of a library function may differ."""
+def assert_same(ours, theirs, what, atol=0.0):
+    """Only the order of a sum or the last bit of a library function may differ."""
     ulps = 4 if ours.dtype == torch.float32 else 0
     rtol = ulps * torch.finfo(torch.float32).eps
-    atol = rtol * float(theirs.double().nan_to_num(0, 0, 0).abs().median()) if ulps else 0
+    atol += rtol * float(theirs.double().nan_to_num(0, 0, 0).abs().median()) if ulps else 0
     torch.testing.assert_close(ours, theirs, rtol=rtol, atol=atol, equal_nan=True, msg=lambda text: f"{what}: {text}")

@@ -1,4 +1,4 @@
-"""emu gives the values of PyPTO's own interpreter: op by op, and on random programs with tails."""
+"""emu gives the values of the code that PyPTO generates: op by op, and on random programs with tails."""
 
 import inspect
 import random
@@ -8,20 +8,72 @@ import pytest
 import torch
 
 from emu import expressions
-from emu.support import ROWS, assert_same, load, run_both
+from emu.support import ROWS, assert_same, load, on_chip, run_both
 from tilebook.emu.tile import OPERATIONS
+from tilebook.errors import KernelError
 
 # 13 rows leave a last tile of 5.
-GROUPS = {name: (group, 13) for name, group in expressions.WITH_TAILS.items()}
+GROUPS = {
+    f"{name} {start}": (group[start : start + 40], 13)
+    for name, group in expressions.WITH_TAILS.items()
+    for start in range(0, len(group), 40)
+}
 GROUPS["whole tiles"] = expressions.WHOLE_TILES, expressions.TILE
+POLYNOMIALS = {"pypto.sin(x)": 2e-6, "pypto.cos(x)": 2e-6}  # how far PyPTO's own are from the true values
+
+
+def results(folder, sources, rows):
+    ours, theirs = run_both(*expressions.build(folder, sources, rows))
+    return zip(sources, ours[-len(sources) :], theirs[-len(sources) :], strict=True)
 
 
 @pytest.mark.parametrize("group", GROUPS)
 def test_each_operation(group, tmp_path):
-    sources, rows = GROUPS[group]
-    ours, theirs = run_both(*expressions.build(tmp_path, sources, rows))
-    for source, mine, wanted in zip(sources, ours[-len(sources) :], theirs[-len(sources) :], strict=True):
-        assert_same(mine, wanted, source)
+    for source, mine, wanted in results(tmp_path, *GROUPS[group]):
+        assert_same(mine, wanted, source, POLYNOMIALS.get(source, 0.0))
+
+
+def test_what_pypto_compiles_wrongly_shows_in_the_values(tmp_path):
+    for source, mine, theirs in results(tmp_path, expressions.MISCOMPILED, 13):
+        assert (mine.double() - theirs.double()).abs().max() > 0.5, source
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("pypto.topk(h, 8)[0]", "not for fp16"),
+        ("pypto.matmul(cube(tall, 32), flat, DT_FP32, extend_params={'bias_tensor': row})", "24 deep"),
+        ("pypto.cast(pypto.view(wide(x), dtype=DT_INT8), DT_FP16)", "the load pipe may still be writing"),
+        ("slice_of_long_rows(x[0:4, 0:1])", "first 256 bytes"),
+    ],
+)
+def test_what_the_chip_would_get_wrong_is_a_finding(source, words, tmp_path):
+    kernel, tensors = expressions.build(tmp_path, [source], 8)
+    with pytest.raises(KernelError, match=words):
+        on_chip(kernel, *tensors)
+
+
+# These write to a tensor in memory, and take no computed tile.
+IN_PLACE = """
+import pypto
+
+@pypto.frontend.jit
+def kernel(rows: pypto.Tensor(), picks: pypto.Tensor(), slots: pypto.Tensor(),
+           put: pypto.Tensor(), added: pypto.Tensor(), cache: pypto.Tensor()):
+    pypto.set_vec_tile_shapes(8)
+    pypto.index_put_(put, (picks,), rows)
+    pypto.index_put_(added, (picks,), rows, True)
+    pypto.set_vec_tile_shapes(8, 16)
+    cache.move(pypto.scatter_update(cache, -2, slots, rows))
+"""
+
+
+def test_operations_that_write_in_place(tmp_path):
+    _, static = expressions.inputs(8)
+    tensors = [static["flat"][:4], static["picks"], static["slots"].view(4, 1), *[static["w"]] * 3]
+    ours, theirs = run_both(load(tmp_path, IN_PLACE), tensors)
+    for mine, wanted in zip(ours[3:], theirs[3:], strict=True):
+        assert torch.equal(mine, wanted) and (wanted != static["w"]).any(1).sum() == 4
 
 
 def test_every_operation_of_pypto_is_emulated_or_refused_and_is_compared_here():
@@ -32,12 +84,11 @@ def test_every_operation_of_pypto_is_emulated_or_refused_and_is_compared_here():
     }
     composed_by_pypto = {name for name in public if getattr(pypto, name).__module__ == "pypto.operator"}
     assert public - composed_by_pypto - OPERATIONS.keys() == set()
-    compared = " ".join(source for sources, _ in GROUPS.values() for source in sources)
+    compared = IN_PLACE + " ".join(source for sources, _ in GROUPS.values() for source in sources)
     tested_elsewhere = {
         "assemble",
         "min",
         "max",
-        "mrgsort",
         "conv",
         "scaled_mm",
         "pass_verify_print",
@@ -47,14 +98,14 @@ def test_every_operation_of_pypto_is_emulated_or_refused_and_is_compared_here():
     assert missing == tested_elsewhere
 
 
-# Each is exact in fp32, or is the same PyTorch call in both, so a difference cannot hide in rounding.
+# Each is exact in fp32, or is one correctly rounded step, so a difference cannot hide in rounding.
 STEPS = [
     "{a} + {b}",
     "{a} - {b} * 0.5",
     "pypto.clip({a} * {b}, -8.0, 8.0)",
     "{a} / (pypto.abs({b}) + 1.0)",
     "pypto.maximum({a}, {b})",
-    "pypto.where({a} > {b}, {a}, -1.0)",
+    "pypto.where({a} - {b} > 0.0, {a}, -1.0)",
     "{a} - pypto.amax({b}, 1, True)",
     "{a} + pypto.amin({b}, 0, True)",
     "{a} - pypto.sum(pypto.floor({b}), {axis}, True)",
