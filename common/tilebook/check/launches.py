@@ -17,7 +17,7 @@ _PRODUCTION = 65_536  # times a case's dynamic sizes
 _SMALL_INPUT = 2**21  # elements; a larger case crosses many blocks as it is
 
 
-def examine(judge: Judge, mode: str, at_length: bool) -> tuple[Verdict, Attempt]:
+def examine(judge: Judge, mode: str, at_length: bool, other_tilings: bool = True) -> tuple[Verdict, Attempt]:
     """The verdict on everything, and one attempt. `at_length` also compiles the tiling of the largest calls."""
     backend = backend_for(mode)
     dry = None
@@ -32,7 +32,7 @@ def examine(judge: Judge, mode: str, at_length: bool) -> tuple[Verdict, Attempt]
     if verdict.passed and dry:
         verdict.problem = _not_from_a_kernel(judge, mode, dry, attempts[0], len(kernels))
     tensors = [value for value in (*judge.arguments, *attempts[0].outputs) if isinstance(value, Tensor)]
-    if verdict.passed and max(tensor.numel() for tensor in tensors) <= _SMALL_INPUT:
+    if verdict.passed and other_tilings and max(tensor.numel() for tensor in tensors) <= _SMALL_INPUT:
         for pick, described in _other_tilings(requests):
             other_mode = mode if at_length and pick is _production else backend.rehearsal
             if other_mode and (problem := _try_tilings(judge, pick, other_mode, attempts[0])):

@@ -18,18 +18,26 @@ from tilebook.errors import TilebookError, UnsupportedError
 from tilebook.runtime import backend_for
 
 
-def check_plain_and_fast(judge: Judge, mode: str, at_length: bool, gradients: bool, notes: set[str]) -> Verdict:
+class Extent(NamedTuple):
+    """What a check does beside the forward launch."""
+
+    gradients: bool
+    other_tilings: bool
+    at_length: bool  # see `examine`
+
+
+def check_plain_and_fast(judge: Judge, mode: str, extent: Extent, notes: set[str]) -> Verdict:
     """Both are held to the spec. The figures are those of the one with the larger error."""
     operator, backend = judge.operator, backend_for(mode)
     plain = judge.of(catalog.plain(operator))
     with backend.notes() as said:
-        verdict, done = _check_passes(plain, mode, at_length, gradients, notes)
+        verdict, done = _check_passes(plain, mode, extent, notes)
     if not verdict.passed or plain.operator is operator:
         notes |= said
         return verdict
     try:
         with backend.notes() as said_of_fast:
-            fast, also_done = _check_passes(plain.of(operator), mode, False, gradients, notes, done)
+            fast, also_done = _check_passes(plain.of(operator), mode, extent._replace(at_length=False), notes, done)
     except Exception as error:
         if is_out_of_memory(error) or isinstance(error, UnsupportedError):
             raise
@@ -56,7 +64,7 @@ class _Pass(NamedTuple):
 
 
 def _check_passes(
-    forward: Judge, mode: str, at_length: bool, gradients: bool, notes: set[str], plain: Sequence[_Pass] = ()
+    forward: Judge, mode: str, extent: Extent, notes: set[str], plain: Sequence[_Pass] = ()
 ) -> tuple[Verdict, list[_Pass]]:
     """Forward, and then backward. One that does just what its counterpart in `plain` did is not run again."""
     done: list[_Pass] = []
@@ -75,13 +83,16 @@ def _check_passes(
             done.append(_Pass(judge, verdict, attempt.outputs))
         return done[-1]
 
+    def in_full(judge: Judge) -> tuple[Verdict, Attempt]:
+        return examine(judge, mode, extent.at_length and not judge.operator.is_backward, extent.other_tilings)
+
     def once(judge: Judge) -> tuple[Verdict, Attempt]:
         attempt = judge.attempt(PREFILLS[0])
         return judge.verdict(attempt), attempt
 
     arguments = forward.arguments
-    _, verdict, outputs, _ = judged(forward.operator, arguments, lambda judge: examine(judge, mode, at_length))
-    backward = gradients_of(forward.operator) if verdict.passed and gradients else None
+    _, verdict, outputs, _ = judged(forward.operator, arguments, in_full)
+    backward = gradients_of(forward.operator) if verdict.passed and extent.gradients else None
     if not backward or not _has_gradients_to_check(backward, forward, outputs, mode, notes):
         return verdict, done
     if callable(backward.forward.backward):
@@ -91,7 +102,7 @@ def _check_passes(
             _, kept, outputs, _ = judged(backward.keeping, arguments, once)
             if kept.problem:
                 return Verdict(f"launch_keeping: {kept.problem}", verdict.figures, verdict.outputs), done
-        last = judged(backward, backward.after(arguments, outputs), lambda judge: examine(judge, mode, False)).verdict
+        last = judged(backward, backward.after(arguments, outputs), in_full).verdict
     return Verdict(last.problem, verdict.figures, verdict.outputs + last.outputs), done
 
 

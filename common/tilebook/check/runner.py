@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tilebook.check import dry_run
 from tilebook.check.inputs import CaseError, arguments_for, is_out_of_memory
-from tilebook.check.passes import check_plain_and_fast
+from tilebook.check.passes import Extent, check_plain_and_fast
 from tilebook.check.standard import StandardCase
 from tilebook.check.verify import Judge, Verdict
 from tilebook.contract import catalog, layout
@@ -56,7 +56,9 @@ def check(
                     used = mode
                     seen |= kernels
             judge.mode = used
-            verdict = check_plain_and_fast(judge, used, model, gradients, notes)
+            # A standard case has another's sizes, whose other tilings have been tried, so the default run spares them.
+            extent = Extent(gradients, other_tilings=compiled or not isinstance(case, StandardCase), at_length=model)
+            verdict = check_plain_and_fast(judge, used, extent, notes)
             if verdict.passed:
                 row |= {} if backend_for(mode).cuda else {"compiles": dry_run.compiles_of(judge, stand_in, gradients)}
                 with backend_for(used).notes() as said:
