@@ -1,13 +1,18 @@
 """`tilebook bench` in sim."""
 
 import json
+import types
 
 import pytest
+import torch
 
 pytest.importorskip("pypto")
 
 from cache_sample import write_cache
 from scaled_sample import write_scaled
+from tilebook.bench.ascend import allocated_by
+from tilebook.bench.measurement import Work
+from tilebook.contract import catalog
 
 
 def test_bench_reports_the_model_and_draws_it(command, own_sample, tmp_path):
@@ -20,6 +25,7 @@ def test_bench_reports_the_model_and_draws_it(command, own_sample, tmp_path):
     assert (row["bytes"], row["time_us"]) == (2 * 500 * 128 * 4, row["cycles"] / 1800)
     assert (row["traffic_ratio"], row["spills"], row["estimate_bound_by"]) == (1, 0, "memory")
     assert row["estimate_us"] == row["limit_us"] == pytest.approx(51.2) and row["below_memory_floor"]
+    assert row["cores_us"] < row["memory_us"] == row["estimate_us"] and (row["batches"], row["idle"]) == (1, None)
     assert 0 < row["buffer_bytes"] <= 192 * 1024 and "cann_us" not in row
     assert row["speedup"] == pytest.approx(row["example_cycles"] / row["cycles"]) and row["speedup"] > 1
     assert "estimate µs" in text and "10 GB/s" in text and "about 40 µs" in text
@@ -46,10 +52,26 @@ def test_the_backward_kernels_and_their_launchs_own_work(command, tmp_path):
     assert row["workspace_bytes"] == 2 * matrix  # 2 * x * w
 
 
-def test_workspace_is_pyptos_and_the_tensors_of_the_launch_function(command):
+def test_a_fused_kernels_workspace_stages_and_idle_cores(command):
     _, (row,), text = command("bench", "ffn", "--shape", "16x128x256", "--json", "-")
     assert row["workspace_bytes"] >= max(launch["workspace_bytes"] for launch in row["per_launch"]) >= 16 * 256 * 2
     assert "workspace MB" in text
+    (launch,) = row["per_launch"]
+    assert {stage["cores"] for stage in launch["stages"]} == {"cube", "vector"}
+    assert all(stage["name"] in text for stage in launch["stages"])
+    assert sum(stage["tasks"] for stage in launch["stages"]) == launch["tasks"] == row["tasks"]
+    assert row["idle"]["cause"] == "a chain of waits" and row["idle"]["advice"] in text
+
+
+def test_on_a_chip_the_workspace_is_the_allocators_peak_over_what_it_held_before(own_sample):
+    (operator,) = catalog.select(str(own_sample("mine")))
+    work, peak = Work(operator, (torch.randn(4, 64),), 1, 1), [9000]
+    allocator = types.SimpleNamespace(
+        memory_allocated=lambda: 1000,
+        reset_peak_memory_stats=lambda: peak.append(1500),
+        max_memory_allocated=lambda: peak[-1],
+    )
+    assert (allocated_by(work, "emu", allocator), allocated_by(work, "emu", object())) == (500, None)
 
 
 def test_bench_times_no_wrong_kernel(command, own_sample):

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from tilebook.ascend import devicecode, diagnosis, transfers
+from tilebook.ascend import devicecode, diagnosis, taskgraph, transfers
 from tilebook.ascend.compiler import Compiled, KernelCall, compiled
 from tilebook.errors import KernelError
 from tilebook.tiling import chip
@@ -23,7 +23,11 @@ class Launch:
     spills: int
     buffer_bytes: int
     workspace_bytes: int = 0
+    start: int = 0  # the cycles of the launches before it
     kernel: str = ""
+    file: str = ""  # the kernel's
+    graph: taskgraph.TaskGraph = dataclasses.field(default_factory=lambda: taskgraph.TaskGraph([], False))
+    spill_warning: str | None = None
 
 
 @dataclasses.dataclass
@@ -60,11 +64,24 @@ def model(calls: Sequence[KernelCall], *, timeline: bool = False, memory: int | 
         with compiled(call, memory, lambda program: program.schedule(model=True)) as result:
             report = _read(call, result, "stat.report.txt")
             events = json.loads(_read(call, result, "pefetto.trace.json"))["traceEvents"]  # PyPTO's spelling
-            code, moved = devicecode.read(result.folder), transfers.read(result.folder)
+            code, listing = devicecode.read(result.folder), taskgraph.Listing.read(result.folder)
+            graph = taskgraph.read(listing, json.loads(_read(call, result, "swim.json")))
         spans = _spans(events, total.cycles)
         work_cycles = max((end - total.cycles for *_, end in spans), default=0)
-        launch = Launch(work_cycles, moved, code.spills, code.buffer_bytes, result.outcome, call.code.co_name)
-        total.launches.append(launch)
+        total.launches.append(
+            Launch(
+                work_cycles,
+                transfers.read(listing),
+                code.spills,
+                code.buffer_bytes,
+                workspace_bytes=result.outcome,
+                start=total.cycles,
+                kernel=call.code.co_name,
+                file=call.code.co_filename,
+                graph=graph,
+                spill_warning=diagnosis.spilling(call.code, code) if code.spills else None,
+            )
+        )
         total.spans += spans
         total.trace += events if timeline else []
         total.cycles += int(_figure(report, "Total Cycles"))

@@ -4,8 +4,10 @@ Each kind of task gets one file. It declares tiles at fixed addresses, and then 
 """
 
 import dataclasses
+import functools
 import json
 import math
+import operator
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -52,6 +54,7 @@ class DeviceCode:
     instructions: list[Instruction]  # those of each kind of task, once
     buffer_bytes: int  # the highest address that a task uses in a vector core's buffer
     live_bytes: int  # the most that a task would use there if it spilled nothing; an estimate from above
+    held_bytes: int = 0  # in a task that spills: the most that is made before a reduction over tiles and used after it
 
     @property
     def spills(self) -> int:
@@ -76,6 +79,7 @@ def read(folder: Path) -> DeviceCode:
         instructions,
         max((task.buffer_bytes for task in tasks), default=0),
         max((task.live_bytes for task in tasks), default=0),
+        max((task.held_bytes for task in tasks), default=0),
     )
 
 
@@ -97,7 +101,43 @@ def parse(source: str) -> DeviceCode:
         at_run_time = bool(re.search(r"RUNTIME_|VALUE_|sym_", arguments))
         instructions.append(Instruction(name or unhandled, short, operands, at_run_time, task, len(instructions)))
     used = max((int(end) for *_, memory, end in pointers if memory == "UB"), default=0)
-    return DeviceCode(instructions, used, used + _most_spilled(instructions))
+    spilled = _most_spilled(instructions)
+    return DeviceCode(instructions, used, used + spilled, _most_held(source, tiles) if spilled else 0)
+
+
+def _most_held(source: str, tiles: dict[str, Operand]) -> int:
+    """The bytes that go into a reduction which joins several tiles, and are used again with its result. No order of
+    the operations frees them in between, and no smaller tile makes them fewer."""
+    # A tile is known by its address, as several names can stand for one.
+    place = {name: found[0] for _, name, rest in _TILE.findall(source) if (found := re.search(r"UB_S\d+", rest))}
+    holds: dict[str, int] = {}  # the value that is in each place, as an index into the lists below
+    sizes: list[int] = []
+    made_from: list[int] = []  # a bit for each value that this one depends on, itself included
+    used_with: list[int] = []  # a bit for each value that a user of this one depends on
+    reductions = []
+    for name, _, arguments, _ in CALL.findall(source):
+        if not (names := [word for word in re.findall(r"\w+_\w+", arguments) if word in tiles]):
+            continue
+        target, *others = (place.get(each, each) for each in names)
+        read = [holds[each] for each in (others[:1] if name.startswith("TRow") else others) if each in holds]
+        if read and any(tiles[each].spilled for each in names):  # it only moves
+            holds[target] = read[0]
+            continue
+        holds[target] = value = len(sizes)
+        sizes.append(tiles[names[0]].nbytes)
+        made_from.append(functools.reduce(operator.or_, (made_from[each] for each in read), 1 << value))
+        used_with.append(0)
+        for each in read:
+            used_with[each] |= made_from[value] ^ 1 << value
+        if name.startswith("TPair"):
+            reductions.append(value)
+    return max(
+        (
+            sum(size for each, size in enumerate(sizes[:last]) if made_from[last] >> each & used_with[each] >> last & 1)
+            for last in reductions
+        ),
+        default=0,
+    )
 
 
 def _most_spilled(instructions: list[Instruction]) -> int:

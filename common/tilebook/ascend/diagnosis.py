@@ -82,10 +82,18 @@ def spilling(code: CodeType, device: DeviceCode) -> str:
     if device.live_bytes == device.buffer_bytes:  # nothing left a vector core
         full = f"a cube core's L1 buffer of {chip.L1_BYTES:,} bytes is full"
         return f"{place(code, _tile_line(code, 'MEM_L1'))}: {full}, so {count}. Make the cube tiles smaller."
+    full = f"{place(code, _tile_line(code, 'MEM_UB'))}: the buffer is full, so {count}."
+    # Only the rest shrinks with the tile. Beside so large a block, tiles that fit are slower than the spill.
+    held = device.held_bytes if device.held_bytes >= chip.UB_BYTES // 2 else 0
+    if held and device.live_bytes - held <= chip.UB_BYTES:
+        return (
+            f"{full} The block stays live across its reduction, with {held:,} of the buffer's {chip.UB_BYTES:,} bytes, "
+            "so no smaller tile will help. Take all its sums in one pass, and then load it again through a second "
+            "parameter that gets the same tensor, as docs/tuning.md shows."
+        )
     return (
-        f"{place(code, _tile_line(code, 'MEM_UB'))}: the buffer is full, so {count}. A task keeps up to "
-        f"{device.live_bytes:,} bytes live, and the buffer holds {chip.UB_BYTES:,}"
-        f"{_shrink(device.live_bytes, chip.UB_BYTES)}, or merge fewer tiles into a task."
+        f"{full} A task keeps up to {device.live_bytes:,} bytes live, and the buffer holds {chip.UB_BYTES:,}"
+        f"{_shrink(device.live_bytes - held, chip.UB_BYTES)}, or merge fewer tiles into a task."
     )
 
 

@@ -1,18 +1,15 @@
 """What a modelled launch moves between memory and the cores, from PyPTO's last graph and its list of tasks."""
 
 import collections
-import csv
-import json
 import math
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import pypto
 
-_VECTOR_BUFFER, _MEMORY = 0, 15  # in PyPTO's numbering of the places that a tensor can be in
+from tilebook.ascend.taskgraph import Graph, Listing
 
-Graph = dict[str, Any]
+_VECTOR_BUFFER, _MEMORY = 0, 15  # in PyPTO's numbering of the places that a tensor can be in
 
 
 class Transfer(NamedTuple):
@@ -20,13 +17,10 @@ class Transfer(NamedTuple):
     kind: str  # "load", "cube load" or "store"
 
 
-def read(folder: Path) -> collections.Counter[Transfer]:
+def read(listing: Listing) -> collections.Counter[Transfer]:
     """The bytes of each transfer over all tasks, with every tile taken to be full."""
-    tasks = next(folder.glob("*/dyn_topo.txt"))
-    with tasks.open() as lines:
-        counts = collections.Counter((task["rootHash"], int(task["opmagic"])) for task in csv.DictReader(lines))
-    functions = json.loads(tasks.with_name("program.json").read_text(errors="replace"))["functions"]
-    graphs = {graph["hash"]: graph for graph in functions}
+    counts = collections.Counter((task["rootHash"], int(task["opmagic"])) for task in listing.rows)
+    graphs = listing.graphs
     moved: collections.Counter[Transfer] = collections.Counter()
     for root in {root for root, _ in counts}:
         tensors = _tensors(graphs[root])

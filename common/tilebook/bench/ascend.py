@@ -6,18 +6,20 @@ from typing import Any
 import torch
 
 from tilebook.ascend import costmodel, npu
+from tilebook.bench import idle, stages
 from tilebook.bench.measurement import Measurement, Timer, Work
 from tilebook.check.table import label
 from tilebook.errors import KernelError
 from tilebook.report import Row
 from tilebook.runtime import call, record
 from tilebook.runtime.emu import BACKEND as EMU
-from tilebook.runtime.estimate import LAUNCH_US, estimate
+from tilebook.runtime.estimate import LAUNCH_US, Estimate, Times, estimate
 from tilebook.runtime.sim import kernel_calls
 from tilebook.tiling import chip, choice
 
 # The example tiles make a task of every few hundred elements, so past this size they are modelled only on request.
 EXAMPLE_BYTES = 2**21
+SLICES = 40  # of a launch's time, in a stage's timeline
 
 
 def roofline(work: Work, on_cube: bool, gbps: float, cores: chip.Chip) -> tuple[str, float]:
@@ -58,9 +60,11 @@ class CostModel(Timer):
             "spills": sum(launch.spills for launch in modelled.launches),
             "buffer_bytes": max((launch.buffer_bytes for launch in modelled.launches), default=0),
             "workspace_bytes": _own_tensors(work) + max(launch.workspace_bytes for launch in modelled.launches),
-            "per_launch": [
-                {"kernel": launch.kernel, "workspace_bytes": launch.workspace_bytes} for launch in modelled.launches
-            ],
+            "cores_us": sum(times.cores for times in found.launch_times),
+            "memory_us": sum(times.memory for times in found.launch_times) + found.copied_bytes / (self.gbps * 1e3),
+            "batches": sum(len(launch.graph.batches) for launch in modelled.launches),
+            "idle": _why_idle(found),
+            "per_launch": list(map(_launch_figures, modelled.launches, found.launch_times)),
             "traffic_bytes": found.traffic_bytes,
             "copied_bytes": found.copied_bytes,
             "launches": len(modelled.launches),
@@ -88,6 +92,40 @@ class CostModel(Timer):
             timeline.save_picture(modelled, self.timeline, title)
         if self.trace:
             timeline.save_trace(modelled, self.trace)
+
+
+def _launch_figures(launch: costmodel.Launch, times: Times) -> Row:
+    found = stages.of(launch)
+    end = max((task.end for task in launch.graph.tasks), default=0)
+    return {
+        "kernel": launch.kernel,
+        "cores_us": times.cores,
+        "memory_us": times.memory,
+        "tasks": len(launch.graph.tasks),
+        "batches": len(launch.graph.batches),
+        "workspace_bytes": launch.workspace_bytes,
+        "spill_warning": launch.spill_warning,
+        "stages": [
+            {
+                "name": stage.name,
+                "cores": stage.cores,
+                "tasks": len(stage.tasks),
+                "us": cycles / chip.CYCLES_PER_US,
+                "occupancy": [round(share, 3) for share in stages.occupancy(stage, end, SLICES)],
+            }
+            for stage, cycles in zip(found, stages.shares(found), strict=True)
+        ],
+    }
+
+
+def _why_idle(found: Estimate) -> Row | None:
+    """The cause in the longest launch that memory does not bound."""
+    if found.bound_by != "idle cores":
+        return None
+    pairs = zip(found.modelled.launches, found.launch_times, strict=True)
+    launch = max((launch for launch, times in pairs if times.cores > times.memory), key=lambda each: each.work_cycles)
+    name, evidence, advice = idle.cause(launch.graph)
+    return {"kernel": launch.kernel, "cause": name, "evidence": evidence, "advice": advice}
 
 
 def allocated_by(work: Work, mode: str, allocator: Any) -> int | None:

@@ -2,18 +2,20 @@
 
 import json
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from tilebook import files, report
 from tilebook.ascend.costmodel import Modelled
+from tilebook.bench import stages
 from tilebook.tiling import chip
 
 COLOURS = {"load": "#2a78d6", "vector": "#e8862a", "l1": "#8e6bbf", "cube": "#d1383d", "store": "#2e9e5b"}
 
 
 def save_picture(modelled: Modelled, path: str, title: str) -> None:
-    """Above, every core that worked, with a lane for each pipe. Below, the busiest core of each kind, enlarged."""
+    """Every core that worked, with a lane for each pipe; the busiest core of each kind, enlarged; and the stages."""
     lanes: dict[str, dict[str, list[tuple[float, float]]]] = {}
     for core, pipe, start, end in modelled.spans:
         span = start / chip.CYCLES_PER_US, (end - start) / chip.CYCLES_PER_US
@@ -21,8 +23,12 @@ def save_picture(modelled: Modelled, path: str, title: str) -> None:
     lanes = {core: lanes[core] for core in sorted(lanes, key=lambda core: int(core.split()[1]))}
     lanes = {core: {pipe: pipes[pipe] for pipe in COLOURS if pipe in pipes} for core, pipes in lanes.items()}
 
-    figure = Figure(figsize=(11, 7.5), layout="constrained")
-    cores, detail = figure.subplots(2, sharex=True, height_ratios=(4, 1.2))
+    staged = [(launch.start, stage) for launch in modelled.launches for stage in stages.of(launch)]
+    heights = (4, 1.2, 0.2 * len(staged)) if len(staged) > 1 else (4, 1.2)
+    figure = Figure(figsize=(11, 1.45 * sum(heights)), layout="constrained")
+    cores, detail, *by_stage = panels = figure.subplots(len(heights), sharex=True, height_ratios=heights)
+    for axes in by_stage:
+        _draw_stages(axes, staged)
     for row, pipes in enumerate(lanes.values()):
         height = 0.9 / len(pipes)
         for lane, (pipe, spans) in enumerate(pipes.items()):
@@ -40,11 +46,21 @@ def save_picture(modelled: Modelled, path: str, title: str) -> None:
     detail.set_yticks(range(len(shown)), [f"{core} {pipe}" for core, pipe in shown])
     detail.invert_yaxis()
     detail.set_xlim(0, modelled.microseconds)
-    detail.set_xlabel("µs")
+    panels[-1].set_xlabel("µs")
     key = [Patch(color=COLOURS[pipe], label=f"{pipe}: {share:.0%} busy") for pipe, share in modelled.usage.items()]
     figure.legend(handles=key, loc="outside lower center", ncols=len(key), frameon=False)
     with files.whole(path) as draft:
         figure.savefig(draft, dpi=100, format="png")
+
+
+def _draw_stages(axes: Axes, staged: list[tuple[int, stages.Stage]]) -> None:
+    rate = chip.CYCLES_PER_US
+    for row, (start, stage) in enumerate(staged):
+        spans = [((start + task.start) / rate, (task.end - task.start) / rate) for task in stage.tasks]
+        colours = [COLOURS[task.cores] for task in stage.tasks]
+        axes.broken_barh(spans, (row - 0.4, 0.8), color=colours, linewidth=0)
+    axes.set_yticks(range(len(staged)), [stage.name.replace("$", r"\$") for _, stage in staged], fontsize=8)
+    axes.invert_yaxis()
 
 
 def save_trace(modelled: Modelled, path: str) -> None:

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilebook import emu
 from tilebook.ascend import costmodel, private
@@ -24,6 +24,13 @@ LAUNCH_US = 40.0
 _BUSY = 0.5
 
 
+class Times(NamedTuple):
+    """Of one launch, in µs. It takes the longer."""
+
+    cores: float
+    memory: float
+
+
 @dataclasses.dataclass
 class Estimate:
     modelled: costmodel.Modelled
@@ -31,6 +38,7 @@ class Estimate:
     traffic_bytes: int  # all that is loaded and stored
     copied_bytes: int  # the part of that which the launch function moves with PyTorch
     bound_by: str  # "memory", a pipe, or "idle cores"
+    launch_times: list[Times] = dataclasses.field(default_factory=list)
 
 
 def estimate(
@@ -53,17 +61,19 @@ def estimate(
         raise KernelError(f"{operator.name} launched no kernel, so there is nothing to model.")
     modelled = costmodel.model(calls, timeline=timeline, memory=memory)
     traffic, memory_us, cores_us = copied, copied / (gbps * 1e3), 0.0
+    launch_times = []
     for kernel_call, tally, launch in zip(calls, tallies, modelled.launches, strict=True):
         sizes = {name: t.nbytes for name, t in zip(kernel_call.code.co_varnames, kernel_call.tensors, strict=False)}
         moved = _at_valid_shapes(launch.moved, tally, sizes)
         traffic += moved.total()
         moving, working = _from_memory(moved, sizes) / (gbps * 1e3), launch.work_cycles / chip.CYCLES_PER_US
+        launch_times.append(Times(working, moving))
         if moving >= working:
             memory_us += moving
         else:
             cores_us += working
     bound_by = "memory" if memory_us >= cores_us else _busiest_pipe(modelled)
-    return Estimate(modelled, memory_us + cores_us, traffic, copied, bound_by)
+    return Estimate(modelled, memory_us + cores_us, traffic, copied, bound_by, launch_times)
 
 
 def copied_bytes(operator: Operator, arguments: Arguments, kernel: Launch | None = None) -> int:

@@ -1,0 +1,98 @@
+"""The tasks of a modelled launch: where each comes from in the source, what it waits for, and when it ran."""
+
+import collections
+import csv
+import dataclasses
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+Graph = dict[str, Any]
+
+_CORES = {"AIV": "vector", "AIC": "cube"}
+_ITERATION_SHIFT = 20  # a task's number is that of its iteration in the batch, and below that its own
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+
+
+class Origin(NamedTuple):
+    loop: str  # the name of the innermost loop
+    lines: frozenset[Line]  # of its operations, each in the innermost function that called PyPTO
+
+
+@dataclasses.dataclass
+class Task:
+    origin: Origin
+    iteration: int  # within its batch
+    cores: str  # "vector" or "cube"; empty for a task that only joins the waits of others
+    start: int
+    end: int
+    successors: list[int]
+
+
+Batch = dict[int, Task]
+
+
+@dataclasses.dataclass
+class TaskGraph:
+    batches: list[Batch]  # each ends before the next starts
+    has_barrier: bool  # whether some loop has `submit_before_loop`
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [task for batch in self.batches for task in batch.values() if task.cores]
+
+
+class Listing(NamedTuple):
+    """What PyPTO's compiler and scheduler wrote about a launch."""
+
+    folder: Path
+    rows: list[dict[Any, Any]]  # one for each task
+    graphs: dict[str, Graph]  # by hash. A root graph is a loop's body, and each of its operations is a task.
+
+    @classmethod
+    def read(cls, output: Path) -> "Listing":
+        path = next(output.glob("*/dyn_topo.txt"))
+        with path.open() as lines:
+            rows = list(csv.DictReader(lines, restkey="waiting"))
+        functions = json.loads(path.with_name("program.json").read_text(errors="replace"))["functions"]
+        return cls(path.parent, rows, {graph["hash"]: graph for graph in functions})
+
+
+def read(listing: Listing, cores: list[dict[str, Any]]) -> TaskGraph:
+    """`cores` is the cost model's record of what each core ran."""
+    ran = {
+        (task["seqNo"], task["taskId"]): (_CORES.get(core["coreType"], ""), task["execStart"], task["execEnd"])
+        for core in cores
+        for task in core["tasks"]
+    }
+    origins = {root: _origins(listing.graphs, root) for root in {row["rootHash"] for row in listing.rows}}
+    batches: dict[int, Batch] = collections.defaultdict(dict)
+    for row in listing.rows:
+        batch, number = int(row["seqNo"]), int(row["taskId"])
+        origin = origins[row["rootHash"]][int(row["opmagic"])]
+        successors = [int(each) for each in row.get("waiting", ()) if each]
+        kind, start, end = ran.get((batch, number), ("", 0, 0))
+        batches[batch][number] = Task(origin, number >> _ITERATION_SHIFT, kind, start, end, successors)
+    control = "".join(path.read_text(errors="replace") for path in listing.folder.glob("kernel_aicpu/controlFlow*.cpp"))
+    return TaskGraph(list(batches.values()), "LOOP_BARRIER" in control)
+
+
+def _origins(graphs: dict[str, Graph], root_hash: str) -> dict[int, Origin]:
+    """By the task's operation in the root. Tasks from different lines can share one graph, so the lines come from the
+    loop's body as it was before it was cut into tasks."""
+    root = graphs[root_hash]
+    loop = re.sub(r"^TENSOR_|_Unroll\d+_PATH.*", "", root["rawname"])
+    lines = collections.defaultdict(set)
+    for body in graphs.values():
+        if body.get("root_func_magic") == root["funcmagic"]:
+            for operation in body["operations"]:
+                if "line" in operation and not operation["opcode"].startswith("COPY_"):  # those have their reader's
+                    lines[operation.get("subgraphid")].add(Line(operation["file"], operation["line"]))
+    origins: dict[int, Origin] = collections.defaultdict(lambda: Origin(loop, frozenset()))
+    origins.update({op["opmagic"]: Origin(loop, frozenset(lines[op["subgraphid"]])) for op in root["operations"]})
+    return origins
