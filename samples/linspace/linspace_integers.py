@@ -21,11 +21,13 @@ def integer_linspace_kernel(
         pypto.set_vec_tile_shapes(INTEGER_BLOCK)
         ramp = pypto.arange(INTEGER_BLOCK)
         pypto.set_vec_tile_shapes(*shape)
+        # The whole tile is reshaped: with a valid shape, reshape would repack its elements.
+        index = pypto.full(shape, 0, pypto.DT_INT32, valid_shape=valid) + pypto.reshape(ramp, shape)
         numbers = []
         for row in range(7):
             number = pypto.view(table, [1, 1], [7 * block + row, 0])
             numbers.append(pypto.expand_clone(number, shape, valid_shape=valid))
-        y = exact_values(pypto.reshape(ramp, shape, valid_shape=valid), numbers)
+        y = exact_values(index, numbers)
         if out.dtype in BY_WAY_OF_FP16:
             y = pypto.cast(to_fp32(y), pypto.DT_FP16)
         pypto.assemble(y if y.dtype == out.dtype else pypto.cast(y, out.dtype), [0, first], out)

@@ -104,33 +104,25 @@ def example(shape: Shape, dtype: torch.dtype) -> dict[str, Any]:
 
 # EDIT: the cases. The quick ones make the default run.
 WIDE = (int32, int64)
+QUICK_IN_EMU: dict[str, Any] = {"quick": True, "compiled": False}
 CASES = [
     Case("awkward", (100_003,), quick=True),
-    Case("falling", (42,), start=1, end=0, dtypes=(bfloat16, float16, float32), quick=True, compiled=False),
-    Case(
-        "tensor_ends",
-        (1001,),
-        start=lambda _: torch.tensor(1.0),
-        end=lambda _: torch.tensor(3),
-        quick=True,
-        compiled=False,
-    ),
+    Case("falling", (42,), start=1, end=0, dtypes=(bfloat16, float16, float32), **QUICK_IN_EMU),
+    Case("tensor_ends", (1001,), start=lambda _: torch.tensor(1.0), end=lambda _: torch.tensor(3), **QUICK_IN_EMU),
     Case("integers", (10_001,), start=-1_000_000_007, end=1_999_999_999, dtypes=WIDE, quick=True),
     Case("no_steps", (0,)),
-    Case("one_step", (1,), start=3, end=math.inf, dtypes=FLOATS + WIDE, quick=True, compiled=False),
+    Case("one_step", (1,), start=3, end=math.inf, dtypes=FLOATS + WIDE, **QUICK_IN_EMU),
     Case("two_steps", (2,), dtypes=FLOATS + INTEGERS),
     Case("constant", (33,), start=0.1, end=0.1),
-    Case("narrow", (70_001,), start=1000, end=1000.01, quick=True, compiled=False),
+    Case("narrow", (70_001,), start=1000, end=1000.01, **QUICK_IN_EMU),
     Case("unit", (140_001,), start=0, end=1),
     Case("through_zero", (1001,), start=-1, end=1),
-    Case("widest", (5,), start=-3e38, end=3e38, dtypes=(float32, bfloat16), quick=True, compiled=False),
+    Case("widest", (5,), start=-3e38, end=3e38, dtypes=(float32, bfloat16), **QUICK_IN_EMU),
     Case("widest_fp16", (5,), start=-60000, end=60000, dtypes=[float16]),
     Case("repeats", (43,), start=0, end=6, dtypes=INTEGERS),
     Case("fractional_ends", (5,), start=2.9, end=8.9, dtypes=WIDE),
-    Case(
-        "toward_zero", (77,), start=120, end=-120, dtypes=(torch.int8, torch.int16, *WIDE), quick=True, compiled=False
-    ),
-    Case("many_gaps", (200_003,), start=2**31 - 1, end=-(2**31), dtypes=[int32], quick=True, compiled=False),
+    Case("toward_zero", (77,), start=120, end=-120, dtypes=(torch.int8, torch.int16, *WIDE), **QUICK_IN_EMU),
+    Case("many_gaps", (200_003,), start=2**31 - 1, end=-(2**31), dtypes=[int32], **QUICK_IN_EMU),
     Case("widest_int32", (5,), start=-2e9, end=2e9, dtypes=WIDE),
     Case("widest_int64", (1001,), start=-(2**63), end=2**63 - 1, dtypes=[int64], only="cuda"),
     Case("past_2_to_24", (2**24 + 1001,), start=-0.7, end=0.9, dtypes=[float32]),
