@@ -65,11 +65,11 @@ def test_the_same_calls_are_run_once(with_fast, monkeypatch, body, times):
     from tilebook import emu
 
     runs, run = [], emu.run_kernel
-    monkeypatch.setattr(emu, "run_kernel", lambda *given: runs.append(run(*given)))
+    monkeypatch.setattr(emu, "run_kernel", lambda *given, **options: runs.append(run(*given, **options)))
     (operator,) = catalog.operators(with_fast(body))
     counts = []
     for each in catalog.plain(operator), operator:
-        assert runner.check(each, Case("any", (5, 8)), torch.float32, "emu", CPU)["passed"]
+        assert runner.check(each, Case("any", (5, 8)), torch.float32, "emu", CPU)["problem"] is None
         counts.append(len(runs) - sum(counts))
     assert counts[1] == times * counts[0] > 0
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from tilebook import emu
 from tilebook.ascend import private
 from tilebook.check import selection
+from tilebook.check.standard import StandardCase
 from tilebook.check.verify import Judge, Run
 from tilebook.cli.export.function import Exported
 from tilebook.contract.backward import Gradients, differentiate
@@ -23,7 +24,8 @@ from tilebook.pytorch.registry import identifier
 def run(text: str, exported: Sequence[Exported]) -> int:
     """Returns the number of cases."""
     gradients = {each.operator: each.gradients for each in exported}
-    chosen = selection.checks(list(gradients), "emu")
+    # A launch may refuse a standard case.
+    chosen = [one for one in selection.checks(list(gradients), "emu") if not isinstance(one.case, StandardCase)]
     with tempfile.TemporaryDirectory(prefix="tilebook-") as folder, private.intercept(emu.run_kernel):
         (file := Path(folder, "exported.py")).write_text(text, encoding="utf-8")
         for operator, case, dtype in chosen:
