@@ -19,7 +19,10 @@ from tilebook.tiling.matmul import (
     cube_tile_fits,
     cube_tilings,
     depth_block,
+    even_depth,
+    split_sum,
     spread_matmul,
+    view_depth,
 )
 from tilebook.tiling.space import Space, Tiling, ceil_div, round_up, spread_elements, spread_flat, spread_rows, waves
 from tilebook.tiling.strides import as_matrices, as_rows, in_memory_order, split_rows
@@ -27,9 +30,10 @@ from tilebook.tiling.strides import as_matrices, as_rows, in_memory_order, split
 __all__ = [
     "L1_KB", "Box", "Budget", "CubeTiling", "Cut", "Grid", "Place", "Space", "Tiling", "UnsupportedError", "as_boxes",
     "as_matrices", "as_rows", "assemble_in_order", "ceil_div", "chip", "cube_depths", "cube_tile_fits", "cube_tilings",
-    "cut_box", "depth_block", "from_fp32", "gelu", "in_memory_order", "merge_tiles", "not_before", "on_each_row",
-    "round_up", "split_rows", "spread_box", "spread_elements", "spread_flat", "spread_matmul", "spread_rows",
-    "sum_levels", "sum_rows", "summed_into", "to_fp32", "tunable", "unrolled_loop", "wait_for", "waves",
+    "cut_box", "depth_block", "even_depth", "from_fp32", "gelu", "in_memory_order", "merge_tiles", "not_before",
+    "on_each_row", "round_up", "split_rows", "split_sum", "spread_box", "spread_elements", "spread_flat",
+    "spread_matmul", "spread_rows", "sum_levels", "sum_rows", "summed_into", "to_fp32", "tunable", "unrolled_loop",
+    "view_depth", "wait_for", "waves",
 ]  # fmt: skip
 
 _SUMMED_ROWS, _SUMMED_COLUMNS = 128, 128  # the largest tile that sum takes

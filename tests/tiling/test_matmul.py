@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tilebook.tiling import chip
-from tilebook.tiling.matmul import L1_KB, cube_depths, cube_tilings, depth_block, spread_matmul
+from tilebook.tiling.matmul import L1_KB, cube_depths, cube_tilings, depth_block, split_sum, spread_matmul, view_depth
 from tilebook.tiling.space import ceil_div, round_up
 
 itemsizes = st.sampled_from([1, 2, 4])
@@ -29,8 +29,34 @@ def test_the_rule_and_the_small_tiling_fit(rows, depth, width, itemsize):
     assert round_up(width, space.rule.columns) - width < space.rule.tile_columns * space.rule.merge  # no empty task
 
 
-def test_any_row_count_takes_one_of_16_tilings():
-    assert len({spread_matmul(rows, 4096, 11_008, 2).rule for rows in range(1, 65_537, 13)}) <= 16
+def test_any_row_count_takes_one_of_a_few_tilings():
+    assert len({spread_matmul(rows, 4096, 11_008, 2).rule for rows in range(1, 65_537, 13)}) <= 8
+
+
+@pytest.mark.parametrize("name", ["910B1", "910B3"])
+@pytest.mark.parametrize(("depth", "width"), [(896, 896), (896, 128), (128, 896)])
+def test_a_small_layer_has_at_most_two_tilings_for_short_inputs(name, depth, width):
+    with chip.using(chip.named(name)):
+        assert len({spread_matmul(rows, depth, width, 2).rule for rows in range(1, 301)}) <= 2
+
+
+def test_a_large_layer_keeps_flat_tiles_for_decoding():
+    assert spread_matmul(1, 4096, 4096, 2).rule.tile_rows == 16
+
+
+@pytest.mark.parametrize(("results", "depths"), [(896 * 896, {384}), (896 * 4864, {128, 384})])
+def test_short_sums_share_a_depth(results, depths):
+    assert {view_depth(tokens, results) for tokens in range(1, 385)} == depths
+    assert all(tokens <= view_depth(tokens, results) for tokens in range(1, 8193))
+
+
+@given(st.integers(1, 200_000), st.sampled_from([None, 8192]))
+def test_the_pieces_of_a_sum_cover_it_once(depth, most):
+    terms, out = torch.arange(depth) % 7, torch.empty(1)
+    for piece, total in split_sum(out, depth, most):
+        assert 0 < len(terms[piece]) <= (most or chip.MATMUL_DEPTH)
+        total.fill_(terms[piece].sum())
+    assert out == terms.sum()
 
 
 def test_depth_blocks_are_few_and_hold_their_depth():
@@ -44,7 +70,7 @@ def test_depth_blocks_are_few_and_hold_their_depth():
 )
 def test_the_cores_end_together(name, rows, depth, width):
     with chip.using(chip.named(name)):
-        (tiling,), cores = cube_tilings(rows, [(depth, width, 1)], 2), chip.current().cube_cores
+        (tiling,), cores = cube_tilings(rows, [(depth, width, 1)], 2, rows_vary=False), chip.current().cube_cores
     tasks = ceil_div(rows, tiling.rows) * ceil_div(width, tiling.tile_columns * tiling.merge)
     assert tasks / round_up(tasks, cores) >= 0.8
 

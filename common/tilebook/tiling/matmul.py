@@ -2,7 +2,10 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
+
+import torch
 
 from tilebook.tiling import chip
 from tilebook.tiling.space import Space, ceil_div, round_up
@@ -13,13 +16,18 @@ Product = tuple[int, int, int]
 L1_KB = chip.L1_BYTES // chip.KB
 _WIDEST = 256  # columns of a result tile: the buffer for its bias holds no more
 _MOST_MERGED = 8
-_DEEPEST_BLOCK = 8192
+_SHARED_DEPTH, _DEEPEST_BLOCK = 384, 8192
+_FEW_RESULTS = 2**20  # a product of this size and the shared depth takes a fraction of what its launch does
 _MOST_STEPS = 512  # multiplications in a block, or in a task if that is more. The compiler unrolls them all.
 _MOST_RESULTS = 2**18  # likewise. Results that pass to the vector cores take memory for every block under way.
-# Every tiling is a compile, so a width has one for each of these row counts, and a call takes the best of them.
+# Every tiling is a compile, so a width has at most one for each of these row counts, and a call takes the best of them.
 _ROW_COUNTS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 4096, 16384)
 # What a load and a task cost beyond their work, as the bytes that a core could have loaded in that time.
 _LOAD_COST, _TASK_COST = 130 * chip.KB, 600 * chip.KB
+# A row count does without its own tiling if another loses little: this share of its time, or a third of a launch's.
+_SHARE_LOST, _COST_LOST = 0.35, 2000 * chip.KB
+# Decoding and long inputs are where a model spends its time, so they may lose less.
+_DECODING_COST_LOST, _LONG_SHARE_LOST, _LONG_ROWS = 350 * chip.KB, 0.08, 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +47,9 @@ class CubeTiling:
     @property
     def columns(self) -> int:
         return self.tile_columns * self.merge * self.tasks
+
+
+Tilings = tuple[CubeTiling, ...]  # one for each of a kernel's products
 
 
 def cube_depths(tile_rows: int, tile_columns: int, depth: int, itemsize: int, l1_kb: int) -> list[int]:
@@ -89,9 +100,38 @@ def depth_block(depth: int) -> int:
     return min(power * 3 // 4 if 512 < depth <= power * 3 // 4 else power, _DEEPEST_BLOCK)
 
 
-def spread_matmul(rows: int, depth: int, width: int, itemsize: int) -> Space[CubeTiling]:
+def view_depth(tokens: int, results: int) -> int:
+    """How deep to view a sum over tokens. Each depth is a compile, so short sums share one where that costs little."""
+    if tokens > _SHARED_DEPTH or (tokens <= 128 and results > _FEW_RESULTS):
+        return depth_block(tokens)
+    return _SHARED_DEPTH
+
+
+def even_depth(depth: int) -> int:
+    """The depth of the fewest equal pieces that the cube unit can sum. Usually that is all of it, padded."""
+    return round_up(ceil_div(depth, ceil_div(depth, chip.MATMUL_DEPTH)), 16)
+
+
+def split_sum(out: torch.Tensor, depth: int, most: int | None = None) -> Iterator[tuple[slice, torch.Tensor]]:
+    """Each piece of a summed axis, with the tensor to store its sum in. Usually there is one, and that is `out`.
+
+    Several pieces, of at most `most`, are added up in fp32 and rounded once.
+    """
+    most = most or even_depth(depth)
+    if depth <= most:
+        yield slice(None), out
+        return
+    total, part = (torch.empty_like(out, dtype=torch.float32) for _ in range(2))
+    yield slice(most), total
+    for first in range(most, depth, most):
+        yield slice(first, first + most), part
+        total += part
+    out.copy_(total)
+
+
+def spread_matmul(rows: int, depth: int, width: int, itemsize: int, rows_vary: bool = True) -> Space[CubeTiling]:
     """Share one product among the cube cores."""
-    (rule,) = cube_tilings(rows, [(depth, width, 1)], itemsize)
+    (rule,) = cube_tilings(rows, [(depth, width, 1)], itemsize, rows_vary)
     align = _alignment(itemsize)
     sizes = [size for size in (16, 32, 64, 96, 128, 160, 176, 192, 208, 240, 256) if size % align == 0]
     third, sixth = (min(round_up(ceil_div(size, parts), align), 128) for size, parts in ((rows, 3), (width, 6)))
@@ -114,22 +154,48 @@ def cube_tile_fits(tile_rows: int, tile_columns: int, itemsize: int, l1_kb: int)
     )
 
 
-def cube_tilings(rows: int, products: Sequence[Product], itemsize: int) -> tuple[CubeTiling, ...]:
+def cube_tilings(rows: int, products: Sequence[Product], itemsize: int, rows_vary: bool = True) -> Tilings:
     """A tiling for each of one kernel's products. They agree in `tile_rows`.
 
     Loads bound a product. A square tile loads the least for its work, but only tiles that come out even among the
     cores keep them all busy. So the rule tries every size, and counts what the busiest core loads.
+    If the rows vary from call to call, as tokens do, it chooses among fewer tilings, to save compiles.
     """
-    cores = chip.current().cube_cores
+    problem = tuple(products), itemsize, chip.current().cube_cores
+    choices = _few_tilings(*problem) if rows_vary else _best_tilings(*problem)
+    return min(choices, key=lambda tilings: _cost(tilings, rows, *problem))
 
-    def cost(tilings: tuple[CubeTiling, ...]) -> int:
-        return sum(_busiest_core(t, rows, p, itemsize, cores) for t, p in zip(tilings, products, strict=True))
 
-    return min(_few_tilings(tuple(products), itemsize, cores), key=cost)
+def _cost(tilings: Tilings, rows: int, products: tuple[Product, ...], itemsize: int, cores: int) -> int:
+    return sum(_busiest_core(t, rows, p, itemsize, cores) for t, p in zip(tilings, products, strict=True))
 
 
 @functools.lru_cache(maxsize=256)
-def _few_tilings(products: tuple[Product, ...], itemsize: int, cores: int) -> list[tuple[CubeTiling, ...]]:
+def _few_tilings(products: tuple[Product, ...], itemsize: int, cores: int) -> list[Tilings]:
+    """From the fewest rows up, the tiling that is good enough for the longest run of row counts, and so on."""
+    choices = _best_tilings(products, itemsize, cores)
+    costs = {(t, rows): _cost(t, rows, products, itemsize, cores) for t in choices for rows in _ROW_COUNTS}
+    limits = {rows: _good_enough(min(costs[t, rows] for t in choices), rows) for rows in _ROW_COUNTS}
+
+    def merit(tilings: Tilings) -> tuple[int, float]:
+        served = list(itertools.takewhile(lambda rows: costs[tilings, rows] <= limits[rows], left))
+        return len(served), -sum(costs[tilings, rows] / limits[rows] for rows in served)
+
+    chosen, left = [], list(_ROW_COUNTS)
+    while left:
+        chosen.append(max(choices, key=merit))
+        left = left[merit(chosen[-1])[0] :]
+    return chosen
+
+
+def _good_enough(least_cost: int, rows: int) -> float:
+    if rows == _ROW_COUNTS[0]:
+        return least_cost + _DECODING_COST_LOST
+    return least_cost + max(_COST_LOST, least_cost * (_SHARE_LOST if rows < _LONG_ROWS else _LONG_SHARE_LOST))
+
+
+@functools.lru_cache(maxsize=256)
+def _best_tilings(products: tuple[Product, ...], itemsize: int, cores: int) -> list[Tilings]:
     sizes = range(_alignment(itemsize), _WIDEST + 1, _alignment(itemsize))
 
     def best_for(rows: int, tile_rows: int, product: Product) -> tuple[int, CubeTiling]:
@@ -140,7 +206,7 @@ def _few_tilings(products: tuple[Product, ...], itemsize: int, cores: int) -> li
         tilings = [CubeTiling(tile_rows, n, m, 1) for m in merges for n in widths if n * max(m - 1, 1) <= width]
         return min(((_busiest_core(t, rows, product, itemsize, cores), t) for t in tilings), key=lambda pair: pair[0])
 
-    def best(rows: int) -> tuple[CubeTiling, ...]:
+    def best(rows: int) -> Tilings:
         heights = [m for m in sizes if rows // 4 <= m < rows + sizes[0] or 128 <= m <= rows]
         choices = [[best_for(rows, tile_rows, product) for product in products] for tile_rows in heights]
         chosen = min(choices, key=lambda choice: sum(cost for cost, _ in choice))
