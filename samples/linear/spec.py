@@ -72,6 +72,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
+# EDIT: the int8 layer's reference.
 def quant_linear(
     x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, bias: Tensor | None, **_: Any
 ) -> Tensor:
@@ -132,14 +133,12 @@ def with_gaps(tensor: Tensor) -> Tensor:
     return torch.stack([tensor, -tensor], -1)[..., 0]
 
 
-# EDIT: the cases. The quick ones make the default run.
+# EDIT: the cases. The quick ones make the default run. The check adds sliced, transposed and empty inputs.
 IN_EMU: dict[str, Any] = {"quick": True, "compiled": False}
 SIXTEEN_BITS_FIRST = (bfloat16, float16, float32)
 BOTH = [
     Case("awkward", (2, 37, 301, 150), biased=True, dtypes=SIXTEEN_BITS_FIRST, quick=True),
     Case("no_bias", (70, 64, 96), dtypes=(float16, bfloat16, float32), **IN_EMU),
-    Case("transposed_weight", (37, 50, 70), biased=True, weight=transposed, **IN_EMU),
-    Case("transposed_input", (37, 50, 70), x=transposed, **IN_EMU),
     Case("gaps", (5, 33, 47), biased=True, x=with_gaps, weight=with_gaps, bias=with_gaps, **IN_EMU),
     Case("no_inputs", (5, 0, 7), biased=True, **IN_EMU),
     Case("no_inputs_or_bias", (5, 0, 7), **IN_EMU),
@@ -150,6 +149,10 @@ BOTH = [
     Case("vocabulary", (3, 32, 70_001), biased=True, dtypes=[float16]),
     Case("llama", (16, 2048, 2048), dtypes=[bfloat16]),
 ]
+TRANSPOSED = [
+    Case("transposed_weight", (37, 50, 70), biased=True, weight=transposed, **IN_EMU),
+    Case("transposed_input", (37, 50, 70), x=transposed, **IN_EMU),
+]
 LINEAR_CASES = [
     *BOTH,
     Case("many_tokens", (2 * 8192 + 37, 5, 35), biased=True, dtypes=[bfloat16], **IN_EMU),
@@ -157,6 +160,7 @@ LINEAR_CASES = [
 ]
 QUANT_CASES = [
     *BOTH,
+    *TRANSPOSED,
     Case("scales_with_gaps", (5, 33, 47), x_scale=with_gaps, weight_scale=with_gaps, **IN_EMU),
     Case("fp32_bias", (5, 33, 47), biased=True, bias=lambda b: b.float() + 1e-3, dtypes=SIXTEEN_BITS_FIRST),
     # Each sum is about a billion, far past what fp32 counts exactly.
