@@ -1,7 +1,7 @@
 """The feed-forward block in Triton. The plain way is here: cuBLAS for the products, and small kernels between them.
 
 Three cases have faster kernels of their own. With one token or a few, the time goes into reading the weights
-(one_token_cuda.py, few_tokens_cuda.py). With many, up and gate can meet in registers (many_tokens_cuda.py).
+(cuda/one_token.py, cuda/few_tokens.py). With many, up and gate can meet in registers (cuda/many_tokens.py).
 """
 
 from typing import Any
@@ -15,13 +15,13 @@ from tilebook.cuda.flat import block, leftover, over, takes_leftover
 from tilebook.cuda.launch import Launch, planned, scratch
 from tilebook.cuda.toolchain import tl, triton
 
-from .ending_cuda import plan_ending, strides_of
-from .few_tokens_cuda import FEW_TOKENS, few_tokens
-from .formulas_cuda import activate
-from .many_tokens_cuda import many_tokens
-from .norm_cuda import normed
-from .one_token_cuda import one_token
-from .overflow_cuda import fitted
+from .cuda.ending import plan_ending, strides_of
+from .cuda.few_tokens import FEW_TOKENS, few_tokens
+from .cuda.formulas import activate
+from .cuda.many_tokens import many_tokens
+from .cuda.norm import normed
+from .cuda.one_token import one_token
+from .cuda.overflow import fitted
 
 
 @triton.jit

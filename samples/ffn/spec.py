@@ -28,6 +28,7 @@ from tilebook.spec import (
     require_tensor,
 )
 
+# EDIT: the activations.
 ACTIVATIONS: dict[str, Any] = {
     "relu": F.relu,
     "gelu": F.gelu,
@@ -136,7 +137,7 @@ def flops(input: Tensor, up_fc_weight: Tensor, gate_up_proj_weight: Tensor | Non
     return 2 * input.numel() * len(up_fc_weight) * (2 if gate_up_proj_weight is None else 3)
 
 
-# EDIT: the cases. The quick ones make the default run.
+# EDIT: the cases. The quick ones make the default run. The check adds sliced, transposed and empty inputs.
 everything = partial(example, bias=True, norm=True)
 ungated = partial(everything, gated=False)
 IN_EMU: dict[str, Any] = {"quick": True, "compiled": False}

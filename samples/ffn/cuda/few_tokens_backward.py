@@ -6,7 +6,7 @@ from torch import Tensor
 from tilebook.cuda.launch import Launch, cdiv, planned
 from tilebook.cuda.toolchain import tl, triton
 
-from .ending_cuda import Strides
+from .ending import Strides
 
 TOKENS = 16  # with many more, loading them for each tile costs more than cuBLAS loses
 ROWS, COLUMNS = 64, 128

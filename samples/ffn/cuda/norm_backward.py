@@ -11,7 +11,7 @@ from tilebook.cuda.launch import Launch, cdiv, next_power_of_2, planned, scratch
 from tilebook.cuda.sums import sum_into
 from tilebook.cuda.toolchain import tl, triton
 
-from .norm_cuda import moments
+from .norm import moments
 
 
 @triton.jit

@@ -1,10 +1,11 @@
-"""The tiles of the block's kernels, forward and backward."""
+"""The sizes of the block's tiles and tasks, forward and backward."""
 
 from dataclasses import dataclass, replace
 
+import pypto
 import torch
 
-from tilebook.tiles import L1_KB, Space, ceil_div, chip, cube_tile_fits, cube_tilings, round_up, tunable
+from tilebook.tiles import L1_KB, Space, ceil_div, chip, cube_tile_fits, cube_tilings, merge_tiles, round_up, tunable
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,13 @@ class Tiling:
     l1_kb: int  # what one load of each operand takes, together
     vector_elements: int  # in a vector tile
     vector_merge: int
+
+
+def set_tasks(tiling: Tiling) -> None:
+    """Several tiles of the first products make one task. Later ones wait for whole rows, so short tasks fill gaps."""
+    # The keys count the kinds of cube task in order: 0 is the first, and -1 is any other.
+    pypto.set_pass_options(cube_nbuffer_setting={0: tiling.merge, -1: 1}, cube_l1_reuse_setting={-1: 1})
+    merge_tiles(tiling.vector_merge)
 
 
 def tile_after_cube(columns: int, tiling: Tiling) -> tuple[int, int]:

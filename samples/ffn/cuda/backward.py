@@ -1,7 +1,7 @@
 """The feed-forward block's gradients: cuBLAS for the products, and one kernel for all that lies between them.
 
 The forward pass keeps only the up and gate projections. The activation and the norm are cheap to compute again.
-For a few tokens, the weights' gradients have a faster kernel of their own (few_tokens_backward_cuda.py).
+For a few tokens, the weights' gradients have a faster kernel of their own (few_tokens_backward.py).
 """
 
 import contextlib
@@ -17,11 +17,11 @@ from tilebook.cuda.launch import Launch, planned, scratch
 from tilebook.cuda.sums import sum_into
 from tilebook.cuda.toolchain import tl, triton
 
-from .few_tokens_backward_cuda import outer_products
-from .formulas_cuda import activate, slope
-from .norm_backward_cuda import norm_backward
-from .norm_cuda import normed
-from .overflow_cuda import fitted
+from .few_tokens_backward import outer_products
+from .formulas import activate, slope
+from .norm import normed
+from .norm_backward import norm_backward
+from .overflow import fitted
 
 
 @triton.jit

@@ -7,6 +7,7 @@ LINEAR, CUBIC = 1.59576912, 0.0713548163
 
 
 def activate(x: pypto.Tensor, name: str) -> pypto.Tensor:
+    # EDIT: the activations.
     if name == "relu":
         return pypto.maximum(x, 0.0)
     if name == "silu":
@@ -20,6 +21,7 @@ def activate(x: pypto.Tensor, name: str) -> pypto.Tensor:
 
 def slope(x: pypto.Tensor, name: str) -> pypto.Tensor:
     """The derivative of `activate`."""
+    # EDIT: the slopes.
     if name == "relu":
         return pypto.where(pypto.gt(x, 0.0), 1.0, 0.0)
     x = pypto.maximum(pypto.minimum(x, 100.0), -100.0)  # it is 0 or 1 by then, and no power overflows
