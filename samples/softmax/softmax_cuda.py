@@ -1,7 +1,7 @@
 """Softmax in Triton. Each program holds a few whole rows in registers, so each element is read and written once.
 
 cuda/rows.py shows a tensor of any layout as rows. Two kinds of row have faster kernels of their own: those that start
-between 16-byte boundaries (cuda/odd_rows.py), and those too long for registers (long_rows_cuda.py).
+between 16-byte boundaries (cuda/odd_rows.py), and those too long for registers (cuda/long_rows.py).
 """
 
 import torch
