@@ -9,8 +9,8 @@ from tilebook.cuda.flat import leftover, takes_leftover
 from tilebook.cuda.launch import Launch, laid_out_like, planned
 from tilebook.cuda.toolchain import tl, triton
 
-from .blocks_cuda import Strides, over_rows, this_block
-from .formulas_cuda import activate, gelu_form
+from .cuda.blocks import Strides, over_rows, this_block
+from .cuda.formulas import activate, gelu_form
 
 
 @triton.jit

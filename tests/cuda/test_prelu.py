@@ -54,15 +54,15 @@ def test_neighbours_that_share_a_division_cross_into_the_next_plane(cuda, plane)
     ("shape", "channels"), [((9001, 3), 3), ((301, 37), 37), ((9, 5, 13, 11), 5), ((3, 2, 1536), 2), ((9001,), 1)]
 )
 def test_gradients_over_strips_of_several_rows(cuda, small_gpu, monkeypatch, shape, channels):
-    small_gpu("prelu", "prelu_backward")
-    monkeypatch.setattr(cuda.module("prelu", "prelu_backward"), "by_channel", lambda *tensors: False)
+    small_gpu("prelu", "backward")
+    monkeypatch.setattr(cuda.module("prelu", "backward"), "by_channel", lambda *tensors: False)
     cuda.check_gradients("prelu", cuda.randn(*shape), cuda.randn(channels))
 
 
 @pytest.mark.parametrize("pixels", [47, 48, 49, 63, 64, 65, 2047])
 def test_a_short_last_row_is_summed_once(cuda, small_gpu, monkeypatch, pixels):
-    small_gpu("prelu", "prelu_backward")
-    monkeypatch.setattr(cuda.module("prelu", "prelu_backward"), "by_channel", lambda *tensors: False)
+    small_gpu("prelu", "backward")
+    monkeypatch.setattr(cuda.module("prelu", "backward"), "by_channel", lambda *tensors: False)
     x, weight = -torch.ones(pixels, 37, device=cuda.device), torch.arange(37.0, device=cuda.device)
     grad_x, grad_weight = cuda.gradients("prelu", x, weight, upstream=torch.ones_like)
     assert grad_weight.tolist() == [-pixels] * 37
@@ -96,7 +96,7 @@ def test_few_channels_are_summed_in_two_steps(cuda, launches):
 @pytest.mark.parametrize("in_strips", [False, True])
 def test_at_zero_and_nan_the_gradient_takes_the_weight(cuda, monkeypatch, in_strips):
     if in_strips:
-        monkeypatch.setattr(cuda.module("prelu", "prelu_backward"), "by_channel", lambda *tensors: False)
+        monkeypatch.setattr(cuda.module("prelu", "backward"), "by_channel", lambda *tensors: False)
     x, weight = torch.tensor([[-2, 0, 3, math.nan]], device=cuda.device), torch.full((4,), 0.25, device=cuda.device)
     grad_x, grad_weight = cuda.gradients("prelu", x, weight, upstream=torch.ones_like)
     assert grad_x.tolist() == [[0.25, 0.25, 1, 0.25]]

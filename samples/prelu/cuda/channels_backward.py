@@ -14,8 +14,8 @@ from tilebook.cuda.overlap import can_overlap, wait_for_previous_kernel
 from tilebook.cuda.sums import sum_into
 from tilebook.cuda.toolchain import tl, triton
 
-from .formulas_cuda import gradients
-from .prelu_cuda import run_of
+from ..prelu_cuda import run_of
+from .formulas import gradients
 
 SHORT = 8192  # one program takes a channel of so many values in less time than a second launch costs
 PROGRAMS = 32  # for each multiprocessor

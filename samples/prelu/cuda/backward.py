@@ -2,7 +2,7 @@
 
 In any layout the channels repeat along memory with some period. Cut into rows of that length, memory is a matrix in
 which each column has one channel. Each program sums a strip of a few columns, and a second launch adds up the strips.
-Small tensors and planes of an odd size are faster with a program for each channel (channels_backward_cuda.py).
+Small tensors and planes of an odd size are faster with a program for each channel (channels_backward.py).
 """
 
 import math
@@ -16,9 +16,9 @@ from tilebook.cuda.overlap import can_overlap, wait_for_previous_kernel
 from tilebook.cuda.sums import sum_into
 from tilebook.cuda.toolchain import tl, triton
 
-from .channels_backward_cuda import by_channel
-from .formulas_cuda import gradients
-from .prelu_cuda import run_of
+from ..prelu_cuda import run_of
+from .channels_backward import by_channel
+from .formulas import gradients
 
 BLOCK_BYTES = 2048
 PROGRAMS = 8  # for each multiprocessor

@@ -3,7 +3,7 @@
 from tilebook.cuda.arithmetic import read
 from tilebook.cuda.toolchain import tl, triton
 
-from .prelu_cuda import rounded
+from ..prelu_cuda import rounded
 
 
 @triton.jit
