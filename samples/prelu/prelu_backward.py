@@ -1,10 +1,12 @@
 """PReLU's gradients. Where x > 0, x gets grad. Elsewhere x gets grad * weight, and the weight gets grad * x.
 
-Each tile writes the sums of its own terms, and a last loop adds those up.
+What was broadcast going forward is summed going back: each tile writes the sums of its own terms along the axis that
+repeated the weight, and a last loop adds those up.
 """
 
 import pypto
 import torch
+from torch import Tensor
 
 import tilebook
 from tilebook.tiles import (
@@ -21,9 +23,10 @@ from tilebook.tiles import (
     summed_into,
     to_fp32,
     tunable,
+    unrolled_loop,
 )
 
-from .prelu_layouts import weighted_matrices
+from .prelu import NARROW, with_weights
 
 
 @pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
@@ -31,65 +34,66 @@ def prelu_backward_kernel(
     x: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC]),
     grad: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC]),
     weight: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC]),  # [1, columns] if by_column, else [rows, 1]
+    sums: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC], pypto.DT_FP32),  # scratch: a row or a column for each tile
     grad_x: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC]),
     grad_weight: pypto.Tensor([pypto.STATIC, pypto.STATIC]),  # [1, channels]
-    starts: tuple,  # the columns at which the rows of x and grad start
     by_column: bool,
     tiling: Tiling,
     levels: int,
 ):
-    """x and grad are read once. A block is one tile, and the loop is unrolled so that there are tiles to merge."""
-    rows, columns = grad_x.shape
+    """x and grad are read once, and grad_x is written once."""
+    rows, columns = x.shape
     shape, channels = [tiling.tile_rows, tiling.tile_columns], grad_weight.shape[1]
     down, across = pypto.ceildiv(rows, shape[0]), pypto.ceildiv(columns, shape[1])
-    sums = pypto.tensor([down, channels] if by_column else [across * rows, 1], pypto.DT_FP32)
     pypto.set_vec_tile_shapes(*shape)
     merge_tiles(tiling.merge)
 
-    for block in pypto.loop(down * across, unroll_list=[tiling.merge]):
-        row, column = block // across * shape[0], block % across * shape[1]
+    # A sum over a whole block would keep all its tiles in the buffer, so each tile is viewed and summed alone.
+    for tile in unrolled_loop(down * across, tiling.merge, "tiles"):
+        row, column = tile // across * shape[0], tile % across * shape[1]
         valid = [pypto.min(rows - row, shape[0]), pypto.min(columns - column, shape[1])]
+        block = to_fp32(pypto.view(x, shape, [row, column], valid_shape=valid))
+        upstream = to_fp32(pypto.view(grad, shape, [row, column], valid_shape=valid))
         if by_column:
             slope = pypto.view(weight, [1, shape[1]], [0, column], valid_shape=[1, valid[1]])
         else:
             slope = pypto.view(weight, [shape[0], 1], [row, 0], valid_shape=[valid[0], 1])
-        values = to_fp32(pypto.view(x, shape, [row, starts[0] + column], valid_shape=valid))
-        upstream = to_fp32(pypto.view(grad, shape, [row, starts[1] + column], valid_shape=valid))
+
         # EDIT: the formulas.
-        positive = pypto.gt(values, 0.0)
-        passed = pypto.where(positive, upstream, upstream * to_fp32(slope))
-        pypto.assemble(from_fp32(passed, x.dtype), [row, column], grad_x)
-        terms = pypto.where(positive, 0.0, upstream * values)
+        positive = pypto.gt(block, 0.0)
+        for_x = pypto.where(positive, upstream, upstream * to_fp32(slope))
+        for_weight = pypto.where(positive, 0.0, upstream * block)
+
+        pypto.assemble(from_fp32(for_x, x.dtype), [row, column], grad_x)
         if by_column:
-            pypto.assemble(pypto.sum(terms, 0, True), [block // across, column], sums)
+            pypto.assemble(pypto.sum(for_weight, 0, True), [tile // across, column], sums)
         else:
-            pypto.assemble(pypto.sum(terms, 1, True), [block % across * rows + row, 0], sums)
-    if by_column or channels == 1:
-        sum_rows(sums, grad_weight, levels)
-    else:  # the rows go through the channels in turn
+            pypto.assemble(pypto.sum(for_weight, 1, True), [tile % across * rows + row, 0], sums)
+
+    if sums.shape[1] == channels:
+        sum_rows(sums, grad_weight, levels)  # in a fixed order, so that every run gives the same bits
+    else:  # the one long column goes through the channels in turn, so it folds into a row for each turn
         sum_rows(pypto.reshape(sums, [across * rows // channels, channels], inplace=True), grad_weight, levels)
 
 
 @tunable
 def choose_tiling(size: int, width: int, by_column: bool, dtype: torch.dtype) -> Space[Tiling]:
     if by_column:  # a tile writes one fp32 row of sums, so it should be tall
-        width = round_up(ceil_div(width, ceil_div(width, 256)), 16)
-    # For each element: x, grad, a product and the result in fp32, two bytes of mask and scratch, and the next loads.
+        width = round_up(ceil_div(width, ceil_div(width, NARROW)), 16)
+    # EDIT: the live bytes for each element: x, grad, a product and the result in fp32, two of mask, and the next loads.
     return spread_elements(max(size, width), width, chip.UB_SAFE_BYTES // (4 * 4 + 2 + 2 * dtype.itemsize))
 
 
-def launch(
-    grad_x: torch.Tensor | None, grad_weight: torch.Tensor | None, grad_out: torch.Tensor, x: torch.Tensor,
-    weight: torch.Tensor,
-) -> None:  # fmt: skip
-    grad_x = torch.empty_like(x) if grad_x is None else grad_x  # the kernel makes both gradients
-    parts = list(weighted_matrices(weight, grad_x, x, grad_out))
-    for (weights, by_column, (result, *inputs), starts), total in summed_into(grad_weight, weight, parts):
+def launch(grad_x: Tensor | None, grad_weight: Tensor | None, grad_out: Tensor, x: Tensor, weight: Tensor) -> None:
+    grad_x = x.new_empty(x.shape) if grad_x is None else grad_x  # nobody needs it, but the kernel makes both
+    pieces = list(with_weights(weight, grad_x, x, grad_out))
+    for (weights, by_column, (result, *inputs)), total in summed_into(grad_weight, weight, pieces):
         rows, width = result.shape
         tiling = choose_tiling(rows * width, width if rows > 1 or by_column else 0, by_column, x.dtype)
         down, across = ceil_div(rows, tiling.tile_rows), ceil_div(width, tiling.tile_columns)
-        levels = sum_levels(down if by_column else across * rows // weight.numel())
-        prelu_backward_kernel(*inputs, weights, result, total, starts[1:], by_column, tiling, levels)
+        sums = x.new_empty((down, width) if by_column else (across * rows, 1), dtype=torch.float32)
+        levels = sum_levels(sums.numel() // weight.numel())
+        prelu_backward_kernel(*inputs, weights, sums, result, total, by_column, tiling, levels)
 
 
 if __name__ == "__main__":

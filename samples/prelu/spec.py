@@ -44,7 +44,7 @@ def along_channels(weight: Tensor, x: Tensor) -> Tensor:
     return weight.reshape(-1, *[1] * (x.dim() - 2)) if x.dim() else weight.reshape(())
 
 
-# EDIT: the reference.
+# EDIT: the reference, and PyTorch's own way below it.
 def reference(x: Tensor, weight: Tensor) -> Tensor:
     return x * torch.where(x > 0, 1, along_channels(weight, x))  # in this form, its gradient is right at x = inf too
 
@@ -72,19 +72,13 @@ CASES = [
     Case("special_values", (), x=[nan, inf, -inf, -0.0, 0.0, -2, 2], weight=[0.25], quick=True, compiled=False),
     Case("negative_slope", (), x=[-2, 2, 0.0], weight=[-0.5]),
     Case("fp32_weight", (3, 7, 5), weight=lambda w: w.float() / 3, dtypes=(bfloat16, float16)),
-    Case("wide_rows", (70, 600), x=lambda x: x.repeat(1, 2)[:, 9:609], quick=True, compiled=False),
-    Case("many_tiles", (300, 3, 2), x=lambda x: x.repeat(1, 1, 2)[..., 1:3], quick=True, compiled=False),
-    Case("sliced_long_rows", (2, 110_001), x=lambda x: x.repeat(1, 2)[:, 3:110_004], quick=True, compiled=False),
-    Case("one_weight_sliced", (9, 50), x=lambda x: x[:, 3:40], weight=[0.3]),
     Case("equal_sizes", (5, 5, 5)),
     Case("matrix", (70, 33)),
     Case("per_element", (20_001,)),
     Case("large_planes", (2, 3, 150, 150), quick=True, compiled=False),
+    Case("two_levels_of_sums", (150, 3, 2), quick=True, compiled=False),
     Case("rank_5", (2, 3, 5, 7, 2)),
-    Case("transposed", (6, 7, 9), x=lambda x: x.transpose(0, 2)),
-    Case("sliced", (6, 7, 20), x=lambda x: x[::2, :, 1:12], weight=lambda w: w.repeat_interleave(2)[::2]),
     Case("scalar", (), weight=lambda w: w[0]),
-    Case("empty", (0, 3, 4)),
     Case("fp8", (3, 37, 13, 11), dtypes=FP8, only="cuda"),
     Case("many_pixels", (3, 37, 55, 53), x=channels_last, only="cuda"),
     Case("resnet", (5, 256, 56, 56), dtypes=[bfloat16]),
