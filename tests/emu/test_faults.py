@@ -190,8 +190,11 @@ FAULTS = {
         "padding",
         """
         t = pypto.view(x, [16, 8], [0, 0], valid_shape=[n, 8])
-        r = pypto.reshape(t, [16, 2, 4]{|, valid_shape=[n, 2, 4]})  # <-
-        out[:] = x[0:10, :] + pypto.reshape(pypto.amax(r, 0, True), [1, 8])
+        pypto.set_vec_tile_shapes(16, 8, 8)
+        top = pypto.amax(pypto.reshape(t, [16, 1, 8]{|, valid_shape=[n, 1, 8]}), 0, True)  # <-
+        row = pypto.reshape(top, [1, 8])
+        pypto.set_vec_tile_shapes(16, 8)
+        out[:] = x[0:10, :] + row
         """,
         X + X.amax(0),
     ),
@@ -234,8 +237,8 @@ FAULTS = {
         """
         temp = pypto.tensor([16, 8], DT_FP32)
         temp[0:{8|10}, :] = x[0:{8|10}, :] + 1.0
-        doubled = temp * 2.0  # <-
-        out[:] = doubled[0:10, :]
+        doubled = temp[0:10, :] * 2.0  # <-
+        out[:] = doubled + 0.0
         """,
         2 * X + 2,
         says="in 16 of 80 elements",
@@ -253,8 +256,9 @@ FAULTS = {
     "iterations overwrite": Case(
         "overlap",
         """
-        for i in pypto.loop(2{|, submit_before_loop=True}):
-            out[:] = pypto.tril(x[0:10, :] + 1.0, i * 8)  # <-
+        for i in pypto.loop(2):
+            for _ in pypto.loop(1{|, submit_before_loop=True}):
+                out[0:10, :] = x[0:10, :] + pypto.cast(pypto.full([10, 8], i, DT_INT32), DT_FP32)  # <-
         """,
         X + 1,
     ),
@@ -448,12 +452,24 @@ WARNINGS = {
         "loop-order",
         """
         out[0:1, :] = x[0:1, :] + 0.0
-        for i in pypto.loop(1, n{|, submit_before_loop=True}):
-            total = out[i - 1 : i, :] + x[i : i + 1, :]  # <-
-            for _ in pypto.loop(1):
-                out[i : i + 1, :] = total + 0.0
+        for i in pypto.loop(1, n):
+            for _ in pypto.loop(1{|, submit_before_loop=True}):
+                total = out[i - 1 : i, :] + x[i : i + 1, :]  # <-
+                for _ in pypto.loop(1):
+                    out[i : i + 1, :] = total + 0.0
         """,
         X.cumsum(0),
+    ),
+    "later loop reads a dynamic tensor": Case(
+        "loop-order",
+        """
+        temp = pypto.tensor([n, 8], DT_FP32)
+        for i in pypto.loop(n):
+            temp[i : i + 1, :] = x[i : i + 1, :] + 1.0
+        for i in pypto.loop(n{|, submit_before_loop=True}):
+            out[i : i + 1, :] = temp[i : i + 1, :] * 2.0  # <-
+        """,
+        2 * X + 2,
     ),
     "input restated in a loop": Case(
         "python-state",
@@ -619,11 +635,20 @@ def test_mended_twin_is_silent_and_right(name, tmp_path):
         torch.testing.assert_close(call(case, True, tmp_path), case.wanted)
 
 
-@pytest.mark.parametrize("name", [*FAULTS, *WARNINGS])
+# An offset that a core computes comes out wrong in sim, which says so. test_memory.py takes offsets from arguments.
+@pytest.mark.parametrize("name", [name for name in FAULTS | WARNINGS if not name.startswith("offset from data")])
 def test_mended_twin_is_right_as_device_code_too(name, tmp_path):
     case, out = (FAULTS | WARNINGS)[name], torch.full((10, 8), -7.0)
     on_chip(load(tmp_path, case.source(True)), X.clone(), out)
     torch.testing.assert_close(out, case.wanted)
+
+
+def test_submit_before_loop_does_not_order_its_own_iterations(tmp_path):
+    case = Case("", "for i in pypto.loop(2, submit_before_loop=True):\n    out[:] = pypto.tril(x[0:10, :], i * 8)", X)
+    with pytest.raises(KernelFault, match=r"waits only once.*\[overlap\]"):
+        run(load(tmp_path, case.source(False)), X, torch.empty_like(X))
+    with pytest.warns(KernelWarning, match="waits only once"):
+        assert torch.equal(call(case, False, tmp_path), X)
 
 
 def test_the_manual_lists_exactly_the_kinds_that_emu_reports():
@@ -638,6 +663,7 @@ def test_the_manual_lists_exactly_the_kinds_that_emu_reports():
         "race",
         "parser",
         "recompile",
+        *("unroll", "temporaries", "scheduler"),
         "cache-key",
         "release",
     }

@@ -156,9 +156,10 @@ class CountElements(TorchDispatchMode):
 def running_sum(x: rows(), out: rows()):
     temp = pypto.tensor(x.shape, x.dtype)
     temp[0:1, :] = x[0:1, :]
-    for i in pypto.loop(1, x.shape[0], submit_before_loop=True):
-        temp[i : i + 1, :] = temp[i - 1 : i, :] + x[i : i + 1, :]
-    for j in pypto.loop(x.shape[0]):
+    for i in pypto.loop(1, x.shape[0]):
+        for _ in pypto.loop(1, submit_before_loop=True):
+            temp[i : i + 1, :] = temp[i - 1 : i, :] + x[i : i + 1, :]
+    for j in pypto.loop(x.shape[0], submit_before_loop=True):
         out[j : j + 1, :] = x[j : j + 1, :] + temp[j : j + 1, :]
 
 

@@ -20,7 +20,7 @@ HEAD = f"""\
 import pypto
 @pypto.frontend.jit
 def kernel(x: {ROWS}, out: {ROWS}, other: {ROWS}, shift=0):
-    pypto.set_vec_tile_shapes(2, 8)
+    kept, _ = pypto.tensor([16, 8], pypto.DT_FP32), pypto.set_vec_tile_shapes(2, 8)
     for r in pypto.loop(0, x.shape[0], 8):
         t = pypto.view(x, [8, 8], [r, 0])
 """
@@ -47,8 +47,8 @@ SOUND = {
     "two results in a chain": (f"a = t * 2.0\n{KEEP('a')}\n{STORE('a + t')}", "", 3 * X),
     "halves": ("out[r : r + 8, 0:4] = t[:, 0:4] * 2.0\nout[r : r + 8, 4:8] = t[:, 4:8] * 2.0", "", 2 * X),
     "a later loop that waits for the data": (
-        KEEP("t * 2.0"),
-        SECOND_LOOP.format("", "pypto.view(other, [8, 8], [s, 0]) + 1.0", "out"),
+        "pypto.assemble(t * 2.0, [r, 0], kept)",
+        SECOND_LOOP.format("", "pypto.view(kept, [8, 8], [s, 0]) + 1.0", "out"),
         2 * X + 1,
     ),
     "a later loop that waits for all": (

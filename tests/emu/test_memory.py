@@ -68,8 +68,21 @@ def test_cache_keeps_the_rows_that_are_not_written(how, tmp_path):
 @pytest.mark.parametrize("how", CACHE_WRITES)
 def test_slot_outside_the_cache_is_named_by_line(how, tmp_path):
     kernel, names = cache_writer(tmp_path, how)
-    with pytest.raises(KernelFault, match=r":7: the (index|offset) 8\b.*\[bounds\]"):
+    with pytest.raises(KernelFault, match=r":7: (the index|`slots\[1, 0\]` is) 8\b.*\[bounds\]"):
         call(kernel, X, torch.tensor([[6], [8], [0], [3]], dtype=torch.int32), *[torch.zeros(8, 8)] * names)
+
+
+OWN_INDEX = {
+    "gather": "out[i * 2 : i * 2 + 2, :] = pypto.gather(x[0:2, 4:8], 1, wanted[i * 2 : i * 2 + 2, :] - 4)",
+    "offset": "out[i * 2 : i * 2 + 2, :] = pypto.view(x, [2, 1], [0, wanted[i * 2 + 1, 0] - 1])",
+}
+
+
+@pytest.mark.parametrize("how", OWN_INDEX)
+def test_a_bad_index_is_named_as_the_caller_gave_it_and_not_as_a_tile_counts(how, tmp_path):
+    kernel = kernel_of(tmp_path, "x wanted out", f"for i in pypto.loop(2):\n    {OWN_INDEX[how]}")
+    with pytest.raises(KernelFault, match=r":6: `wanted\[3, 0\]` is 41, which (is out of|puts this outside)"):
+        call(kernel, X, torch.tensor([[4], [5], [6], [41]], dtype=torch.int32), torch.zeros(4, 1))
 
 
 def test_scatter_update_skips_a_negative_slot(tmp_path):

@@ -13,6 +13,8 @@ from tilebook.emu.tile import Tile
 class Call(Run):
     arguments: list[Tile] = field(default_factory=list)
     assigned_views: dict[int, tuple[Tile, Site]] = field(default_factory=dict)  # the latest for each step
+    symbolic: list[tuple[Tile, Site]] = field(default_factory=list)  # the temporaries with a symbolic shape
+    slot_bytes: int = 0  # of the largest other one that is used outside the graph that made it
     flow: Dataflow = field(default_factory=Dataflow)
 
 

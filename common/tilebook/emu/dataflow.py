@@ -82,19 +82,19 @@ class Dataflow:
 
     def feeds_each_element(self, read: int, write: int, same_place: bool) -> bool:
         """Whether the write waits for the read in each tile, however PyPTO cuts the two into tiles."""
-        found, pending = set(), [(write, same_place)]
+        found, pending = set[tuple[int, bool]](), [(write, same_place)]
         while pending:
             number, covered = pending.pop()
             operation = self.operations[number]
             covered |= operation.name in _REDUCING
+            from_memory = [n for n in operation.waits_for if self.operations[n].graph != operation.graph]
+            if read in self.before(from_memory, read):
+                return True  # a value comes to a later loop body only when its task has ended
             if operation.name in _REARRANGING:
                 continue
             if number == read and covered:
                 return True
-            for earlier in operation.waits_for:
-                if self.operations[earlier].graph != operation.graph and read in self.before([earlier], read):
-                    return True  # the value came through memory, after the loop body that made it
-                if earlier >= read and (earlier, covered) not in found:
-                    found.add((earlier, covered))
-                    pending.append((earlier, covered))
+            new = {(earlier, covered) for earlier in operation.waits_for if earlier >= read} - found
+            found |= new
+            pending += new
         return False

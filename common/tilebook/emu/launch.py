@@ -10,7 +10,7 @@ import pypto
 import torch
 
 from tilebook.ascend import cache_key, compiles, private
-from tilebook.emu import alias, arguments, bodies, hooks, races, releases, syntax
+from tilebook.emu import alias, arguments, bodies, hooks, races, releases, syntax, temporaries
 from tilebook.emu.call import Call, this_call
 from tilebook.emu.faults import Site, fault, raised_at
 from tilebook.emu.ops.memory import require_clean
@@ -79,6 +79,7 @@ def execute(
         _check_views(run)
         written += _unreached_outputs(run, tiles, name, site)
         races.check(run.flow)
+        temporaries.check(run)
     return written
 
 

@@ -17,17 +17,8 @@ WARNING_KINDS = (
     *("unwritten", "bounds", "padding", "overlap", "rebound", "view-write", "python-state", "argument", "aliasing"),
     *("cache-key", "loop-order", "shadowed", "stale-move", "inplace-reshape", "dynamic-operand", "reciprocal"),
     *("bf16-compare", "int-compare", "sum-dtype", "reduce-rank", "where-scalar", "lrelu-slope", "scalar-range"),
-    *(
-        "pad-value",
-        "cast-pair",
-        "arange-step",
-        "matmul-axis",
-        "combine-axis",
-        "release",
-        "race",
-        "parser",
-        "recompile",
-    ),
+    *("pad-value", "cast-pair", "arange-step", "matmul-axis", "combine-axis", "release", "race", "parser", "recompile"),
+    *("unroll", "temporaries", "scheduler"),
 )
 _COMMENT = re.compile(r"#\s*tilebook:\s*ignore\b(?:\[([^\]]*)\])?")
 

@@ -1,7 +1,7 @@
 """Accesses to an argument's memory that the chip may make in the wrong order.
 
 The chip orders a read after a write through the same argument, and an operation after those that made its operands.
-It orders nothing else, short of a loop with submit_before_loop.
+It orders nothing else, except that all work ends before a loop with submit_before_loop starts.
 """
 
 import itertools
@@ -19,6 +19,7 @@ _IN_PLACE_FIX = (
     "write only the block that this iteration read, with a value that every use of that block feeds. Or give the "
     "output a tensor of its own."
 )
+_EARLIER_FIX = "write it in an earlier launch, or with PyTorch."
 _LATER_FIX = "write to another tensor, or give the later loop `submit_before_loop=True`."
 
 
@@ -82,8 +83,14 @@ def _is_one_name(first: Access, second: Access) -> bool:
 
 def _judge(flow: Dataflow, first: Access, second: Access) -> None:
     early, late = flow.operations[first.operation], flow.operations[second.operation]
-    if Use.SCHEDULE in (first.use, second.use):
-        return
+    if second.use is Use.SCHEDULE:
+        problem = (
+            f"the chip's scheduler reads {describe(second.box)} of {second.tensor.label}, which {first.site} writes "
+            "in the same launch. It waits for no task, even with submit_before_loop, so it gets the old value."
+        )
+        return fault_on_chip("scheduler", problem, _EARLIER_FIX, second.site)
+    if first.use is Use.SCHEDULE:
+        return  # before the write's task is started
     if _is_one_name(first, second):
         if first.writes or second.use is Use.REPLACE or early.graph == late.graph:
             return  # PyPTO orders these, or `memory` has judged them
@@ -142,9 +149,12 @@ def _deed(access: Access) -> str:
 
 def _warn_of_indexed(flow: Dataflow, accesses: Sequence[Access]) -> None:
     """A gather or a scatter may touch any element."""
-    last = {(id(access.tensor), access.writes, flow.is_exact(access)): access for access in accesses}
+    last = {(id(access.tensor), access.use, flow.is_exact(access)): access for access in accesses}
     for first, second in itertools.combinations(last.values(), 2):
         is_sure = flow.is_exact(first) and flow.is_exact(second)
+        if not is_sure and first.writes and second.use is Use.SCHEDULE:
+            problem = f"the chip's scheduler reads {second.tensor.label} without waiting for the write at {first.site}."
+            warn("scheduler", problem, _EARLIER_FIX, second.site)
         if (first.writes or second.writes) and not is_sure and not _is_one_name(first, second):
             problem = (
                 f"{first.tensor.label} and {second.tensor.label} share memory, but PyPTO orders its work as if they "

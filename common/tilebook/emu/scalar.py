@@ -3,7 +3,7 @@
 import operator
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import pypto
 
@@ -14,7 +14,19 @@ from tilebook.emu.state import current
 from tilebook.emu.syntax import instruction_of
 from tilebook.emu.trace import Diverged, in_debugger
 
-FROM_INDEX, FROM_DATA = 1, 2  # the bits of `Scalar.sources`: a loop's index, and an element of a tensor
+# The bits of `Scalar.sources`: a loop's index, an element of a tensor, and one of a tensor that is no argument.
+FROM_INDEX, FROM_DATA, FROM_TEMPORARY = 1, 2, 4
+
+
+class Element(NamedTuple):
+    """One of an argument's, as its caller knows it."""
+
+    name: str
+    place: tuple[int, ...]
+    value: int
+
+    def __str__(self) -> str:
+        return f"`{self.name}{list(self.place)}` is {self.value}"
 
 
 class Scalar(pypto.SymbolicScalar):
@@ -22,6 +34,8 @@ class Scalar(pypto.SymbolicScalar):
 
     A valid shape is a constant to PyPTO in some kernels and not in others, so those are not `strict`.
     """
+
+    elements: tuple[Element, ...] = ()  # the first few that it was worked out from
 
     def __init__(self, value: int, form: int, strict: bool = True, sources: int = 0) -> None:
         self.value, self.form, self.strict, self.sources = value, form, strict, sources
@@ -123,14 +137,24 @@ def combine(function: Callable[[int, int], int], left: Any, right: Any) -> Any:
         return Constant(value)
     first, last = scalars[0], scalars[-1]
     form = hash((function, form_of(left), form_of(right)))
-    return Scalar(value, form, first.strict or last.strict, first.sources | last.sources)
+    result = Scalar(value, form, first.strict or last.strict, first.sources | last.sources)
+    if first.elements or last.elements:
+        result.elements = tuple(dict.fromkeys(first.elements + last.elements))[:3]
+    return result
 
 
 def sources_of(number: Any) -> int:
     return number.sources if isinstance(number, Scalar) else 0
 
 
+def require_known_to_scheduler(*numbers: Any) -> None:
+    if any(sources_of(number) & FROM_TEMPORARY for number in numbers):
+        problem = "the chip's scheduler decides this, and it can read only elements of the kernel's arguments."
+        raise fault("scheduler", problem, "index the argument itself, or work the value out in an earlier launch.")
+
+
 def branch(condition: Any) -> bool:
+    require_known_to_scheduler(condition)
     taken = bool(value_of(condition))
     current.run.had_condition = True
     try:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilebook.emu.faults import Site, here
 from tilebook.emu.policy import Audience, emit_warning
@@ -18,12 +18,23 @@ class Loop:
 
     began: int
     iteration_began: int
+    follows_barrier: bool
     earlier_graphs: range = range(0)  # the values of `Run.graph` in the iterations that have ended
+
+
+class Overshoot(NamedTuple):
+    """An iteration that the chip runs, though the loop's range does not have it: see `unrolling`."""
+
+    value: int
+    cause: str
+    fix: str
+    site: Site
 
 
 @dataclass
 class Iteration:
     loop: Loop | None = None  # None outside every loop
+    overshoot: Overshoot | None = None  # this iteration, or one around it
     path: int | None = None  # once it has ended: which way it went through the loop's body
     on_exit: dict[int, Callable[[], None]] = field(default_factory=dict)  # by the id of the tile that each resets
 
@@ -81,6 +92,6 @@ def fault_on_chip(kind: str, problem: str, fix: str, site: Site | None = None) -
 def warn(kind: str, problem: str, fix: str, site: Site | None = None, fatal: bool = False) -> None:
     """Warn once in a call for each line, however often a loop passes it."""
     site = site or here()
-    if (kind, site) not in current.run.warned and not current.run.is_sketch:
+    if (kind, site) not in current.run.warned and not (current.run.is_sketch or current.run.iteration.overshoot):
         current.run.warned.add((kind, site))
         emit_warning(kind, problem, fix, site, fatal)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -78,6 +79,7 @@ class Tile(pypto.Tensor):
     view_of: Tile | None = None
     window: tuple[Tile, Box] | None = None  # for a view of an argument: the part that each use of the view loads anew
     origin = 0  # in the call's dataflow, the operation that gave it its values
+    last_reader = 0  # likewise
     viewed: tuple[int, Site] | None = None  # the last graph that read it as a tensor, and the first line there
     unrounded: torch.Tensor | None = None  # for a bf16 result: the fp32 that the chip passes to the next operation
     is_widened = False  # the fp32 copy of a bf16 operand
@@ -109,6 +111,7 @@ class Tile(pypto.Tensor):
 
     id = property(lambda self: self.step)
     dtype = property(lambda self: PYPTO_DTYPES[self.data.dtype])
+    nbytes = property(lambda self: math.prod(self.static) * self.data.element_size())
     dim = property(lambda self: len(self.static))
 
     @property

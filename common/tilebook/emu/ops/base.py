@@ -14,11 +14,13 @@ from tilebook.emu.faults import fault, here
 from tilebook.emu.ops.widening import WIDENED, in_fp32
 from tilebook.emu.python_state import divergence
 from tilebook.emu.scalar import Scalar, constant_of
-from tilebook.emu.state import current, warn
+from tilebook.emu.state import warn
 from tilebook.emu.tile import OPERATIONS, Junk, Tile
 from tilebook.emu.trace import Diverged
 from tilebook.emu.writes import Box, WriteLog, box_at
 from tilebook.errors import TilebookError
+
+IN_TURN_FIX = "to make iterations take turns, put the body in `for _ in pypto.loop(1, submit_before_loop=True):`."
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -109,7 +111,7 @@ def read(tile: Tile, box: Box | None = None, loads: bool = True) -> None:
             "write it first, or make it with pypto.zeros or pypto.full.",
         )
     if tile.history:
-        _check_order(tile.history, box or box_at([0] * tile.dim, tile.static))
+        _check_order(tile, tile.history, box or box_at([0] * tile.dim, tile.static))
     _note_in_dataflow(tile, box, loads)
     if tile.assigned_in >= 0:
         tile.carried_by |= {loop for loop in run.loops if tile.assigned_in in loop.earlier_graphs}
@@ -126,6 +128,9 @@ def _note_in_dataflow(tile: Tile, box: Box | None, loads: bool) -> None:
         run.flow.wait_for(run.flow.operations[tile.origin].waits_for)  # a view of an argument is no work of its own
     else:
         run.flow.wait_for([tile.origin])
+    tile.last_reader = run.flow.now
+    if tile.home is None and not (tile.dynamic or tile.window) and tile.graph != run.graph:
+        run.slot_bytes = max(run.slot_bytes, tile.nbytes)
     if loads and tile.window:
         run.flow.touch(Use.READ, *tile.window)
     elif loads and tile.home is not None:
@@ -135,15 +140,22 @@ def _note_in_dataflow(tile: Tile, box: Box | None, loads: bool) -> None:
         tile.viewed = run.graph, here()
 
 
-def _check_order(history: WriteLog, box: Box) -> None:
+def _check_order(tile: Tile, history: WriteLog, box: Box) -> None:
+    run, last = this_call(), next(reversed(history.writes.values()))
     for time in history.times_in(box):
         write = history.writes[time]
-        this_call().flow.wait_for([write.operation])
-        if not write.whole and current.run.races_with(time):
+        run.flow.wait_for([write.operation])
+        if not write.whole and run.races_with(time):
             problem = (
                 f"this reads what another iteration wrote at {write.site}, but the chip may run them side by side."
             )
-            warn("loop-order", problem, "give the loop `submit_before_loop=True`.")
+            warn("loop-order", problem, IN_TURN_FIX)
+        elif tile.dynamic and not write.whole and time > run.barrier and write.graph not in (run.graph, last.graph):
+            problem = (
+                f"{tile.label} has a dynamic axis, so this read waits only for the last iteration that wrote to it, "
+                f"and not for the one that wrote these elements at {write.site}."
+            )
+            warn("loop-order", problem, "give this loop `submit_before_loop=True`.")
 
 
 def constants(numbers: Sequence[Any]) -> list[int]:

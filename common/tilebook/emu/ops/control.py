@@ -2,15 +2,24 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from tilebook.emu import hooks
+from tilebook.emu import hooks, unrolling
 from tilebook.emu.call import this_call
-from tilebook.emu.faults import fault, user_frame
+from tilebook.emu.faults import fault, here, user_frame
 from tilebook.emu.ops.base import misuse, stands_for
 from tilebook.emu.python_state import LoopWatch, divergence
-from tilebook.emu.scalar import FROM_INDEX, Outcome, Scalar, branch, combine, form_of, value_of
+from tilebook.emu.scalar import (
+    FROM_INDEX,
+    Outcome,
+    Scalar,
+    branch,
+    combine,
+    form_of,
+    require_known_to_scheduler,
+    value_of,
+)
 from tilebook.emu.state import Iteration, Loop
 from tilebook.emu.trace import Diverged
 
@@ -22,7 +31,9 @@ class Index(Scalar):
 
 
 @stands_for("loop")
-def loop(*bounds: Any, submit_before_loop: bool = False, **for_the_compiler: Any) -> Iterator[Scalar]:
+def loop(
+    *bounds: Any, submit_before_loop: bool = False, unroll_list: Collection[int] | None = None, **for_the_compiler: Any
+) -> Iterator[Scalar]:
     run = this_call()
     if len(bounds) == 3 and value_of(bounds[2]) < 1:
         problem = f"pypto.loop only counts up: with a step of {bounds[2]} its body does not run."
@@ -30,26 +41,30 @@ def loop(*bounds: Any, submit_before_loop: bool = False, **for_the_compiler: Any
     if "parallel" in for_the_compiler:
         hooks.note_later("pypto.loop's `parallel`")
     values = range(1) if run.is_sketch else range(*map(value_of, bounds))
+    require_known_to_scheduler(*bounds)
+    is_followed = unroll_list and not (run.is_sketch or run.iteration.overshoot or hooks.needs_later_release())
+    extra = unrolling.extra_iterations(values, unroll_list or (), here()) if is_followed else []
+    iterations = [*((value, run.iteration.overshoot) for value in values), *((each.value, each) for each in extra)]
     watch = LoopWatch(user_frame())
     outer, settings = run.iteration, run.settings
-    record = Loop(run.clock, run.clock)
+    record = Loop(run.clock, run.clock, submit_before_loop)
+    if submit_before_loop:  # once, and not before each iteration
+        run.barrier, run.flow.barriers = run.clock, run.flow.barriers + 1
     run.had_empty_loop |= not values
     run.loops.append(record)
     try:
         step = run.trace.record(("loop", *map(form_of, bounds)))
         after, first_graph = run.trace.position, run.graph + 1
-        for value in values:
+        for count, (value, overshoot) in enumerate(iterations, 1):
             run.trace.position, run.settings = step.then("body"), settings
-            run.iteration, record.iteration_began = Iteration(record), run.clock
+            run.iteration, record.iteration_began = Iteration(record, overshoot), run.clock
             run.graph += 1
             record.earlier_graphs = range(first_graph, run.graph)
-            if submit_before_loop:
-                run.barrier, run.flow.barriers = run.clock, run.flow.barriers + 1
             yield Index(value, hash(("index", step.number)), values)
             while run.iteration.on_exit:
                 run.iteration.on_exit.popitem()[1]()
             run.iteration.path = run.trace.record("end").number
-            if value != values[-1]:
+            if count < len(iterations):
                 watch.next_iteration()
         watch.finish()
         run.trace.position = after
@@ -63,7 +78,7 @@ def loop(*bounds: Any, submit_before_loop: bool = False, **for_the_compiler: Any
 def _is_at(end: int, index: Any) -> Scalar:
     if not isinstance(index, Index):
         raise misuse("is_loop_begin and is_loop_end take the index of a pypto.loop.", "pass the index unchanged.")
-    return Scalar(int(index.value == index.values[end]), hash((end, index.form)))
+    return Scalar(int(bool(index.values) and index.value == index.values[end]), hash((end, index.form)))
 
 
 stands_for("is_loop_begin")(functools.partial(_is_at, 0))

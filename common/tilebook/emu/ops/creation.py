@@ -6,6 +6,7 @@ from typing import Any
 import pypto
 import torch
 
+from tilebook.emu.call import this_call
 from tilebook.emu.faults import here
 from tilebook.emu.ops.base import constants, number_of, operation, rounded, stands_for
 from tilebook.emu.ops.views import valid_extent
@@ -31,6 +32,8 @@ def become_tile(tensor: Any, shape: Any = None, dtype: Any = None, name: str = "
     """pypto.tensor is a class, so the object exists before we are asked."""
     tensor.__class__ = Tile
     vars(tensor).update(vars(OPERATIONS["tensor"](shape, dtype)), name=name, format=format or Tile.format)
+    if tensor.dynamic and not this_call().iteration.overshoot:
+        this_call().symbolic.append((tensor, here()))
 
 
 def _or_fp32(dtype: Any) -> torch.dtype:

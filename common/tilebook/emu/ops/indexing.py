@@ -3,11 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
+from tilebook.emu import unrolling
+from tilebook.emu.call import this_call
 from tilebook.emu.faults import fault
 from tilebook.emu.ops.base import fitted, mask_of, number_of, operation, read, rounded, spread
 from tilebook.emu.ops.memory import log_write, make_writable, move, require_clean
+from tilebook.emu.scalar import Element
 from tilebook.emu.tile import Tile
 from tilebook.emu.writes import box_at
 
@@ -19,11 +23,32 @@ def checked_indices(index: Tile, size: int, what: str = "index") -> torch.Tensor
     if index.data.is_floating_point():
         raise TypeError(f"indices must be integers, not {index.dtype.name}")
     values = index.data.long().masked_fill(index.junk.mask, 0) if index.junk else index.data.long()
-    outside = values[(values < 0) | (values >= size)]
+    outside = ((values < 0) | (values >= size)).flatten().nonzero()
     if len(outside):
-        problem = f"the {what} {int(outside[0])} is outside the range from 0 to {size - 1}."
-        raise fault("bounds", problem, f"keep every {what} in that range; the chip does not check.")
+        value, given = int(values.flatten()[outside[0]]), _element_behind(index, int(outside[0]))
+        problem = f"the {what} {value} is outside the range from 0 to {size - 1}."
+        if given and given.value != value:  # the index counts within a tile, which means nothing to the caller
+            problem = f"{given}, which is out of range."
+        elif given:
+            problem += f" {given}."
+        raise fault("bounds", problem, f"keep every {what} in range; the chip does not check.")
     return values
+
+
+def _element_behind(index: Tile, position: int) -> Element | None:
+    """The element of an integer argument that the index at this position was worked out from, if that is plain."""
+    flow = this_call().flow
+    made_by = flow.before([index.origin])
+    loads = [index.window] if index.window else [(a.tensor, a.box) for a in flow.accesses if a.operation in made_by]
+    found = set()
+    for argument, box in loads:
+        block = argument.data[box]
+        if not block.is_floating_point() and block.numel() == index.data.numel():
+            place = tuple(
+                side.start + int(n) for side, n in zip(box, np.unravel_index(position, block.shape), strict=True)
+            )
+            found.add(Element(argument.name, place, int(argument.data[place])))
+    return found.pop() if len(found) == 1 else None
 
 
 def whole_along(x: Tile, dim: int) -> Tile:
@@ -93,6 +118,8 @@ operation("index_add_")(in_place(index_add))
 
 def _put(target: Tile, shape: Sequence[int], at: Sequence[torch.Tensor], values: Tile, accumulate: bool) -> None:
     """Update `target`, seen as `shape`, where it lies: a cache is too large to copy in every iteration."""
+    if unrolling.outlives(target):
+        return unrolling.report(f"scatters into {target.label}") if at[0].numel() else None
     if target.home is not None:
         require_clean(values, target.label)
     make_writable(target)

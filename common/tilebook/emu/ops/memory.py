@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from tilebook.emu import alias, fullness
+from tilebook.emu import alias, fullness, unrolling
 from tilebook.emu.call import this_call
 from tilebook.emu.dataflow import Use
 from tilebook.emu.faults import Site, fault, here
-from tilebook.emu.ops.base import fitted, mask_of, misuse, operation, read, rounded
+from tilebook.emu.ops.base import IN_TURN_FIX, fitted, mask_of, misuse, operation, read, rounded
 from tilebook.emu.ops.views import TAIL_FIX, check_offsets_from_data, overruns, view
-from tilebook.emu.scalar import FROM_DATA, Scalar, sources_of, value_of
-from tilebook.emu.state import current, warn
+from tilebook.emu.scalar import FROM_DATA, FROM_INDEX, FROM_TEMPORARY, Element, Scalar, sources_of, value_of
+from tilebook.emu.state import current, fault_on_chip, warn
 from tilebook.emu.tile import Junk, Tile
 from tilebook.emu.writes import Box, Write, WriteLog, box_at, describe
 
@@ -56,6 +56,8 @@ def move(target: Tile, value: Tile) -> None:
         alias.join(target, value)
         return
     read(value)
+    if unrolling.outlives(target):
+        return unrolling.check_write(target, box_at([0] * value.dim, value.data.shape), value)
     target.assigned_in, target.carried_by = current.run.graph, value.carried_by
     if target.home is None:
         _note_if_view(target)
@@ -117,7 +119,14 @@ def read_element(source: Tile, index: Sequence[Any]) -> Scalar:
     element = view(source, [1] * source.dim, _from_the_front(index, source), valid_shape=[1] * source.dim)
     source.viewed = viewed  # a scalar is no part of the graph
     require_clean(element, "a scalar")
-    return Scalar(int(element.data.item()), 0, sources=FROM_DATA)
+    is_argument = source.home is not None and not source.reshaped_in_place
+    scalar = Scalar(int(element.data.item()), 0, sources=FROM_DATA if is_argument else FROM_DATA | FROM_TEMPORARY)
+    if element.window:
+        argument, box = element.window
+        scalar.elements = (Element(argument.name, tuple(side.start for side in box), scalar.value),)
+        if is_argument:
+            this_call().flow.touch(Use.SCHEDULE, argument, box)
+    return scalar
 
 
 @operation("Tensor.__setitem__", reads_all=False)
@@ -153,6 +162,8 @@ def store(
         )
     if value.junk and (target.home is not None or overruns(box_at(offsets, value.data.shape), target)):
         value = _narrowed(value, value.junk)
+    if unrolling.outlives(target):
+        return unrolling.check_write(target, box_at(offsets, value.data.shape), value) if value.data.numel() else None
     fullness.note(target, value.data.shape, value.static, written=True)
     if not value.data.numel():
         target.blank = False  # its elements are still followed as unwritten
@@ -177,8 +188,8 @@ def store(
         target.junk = (value.junk or target.junk)._replace(mask=mask)  # type: ignore[union-attr]
     if target.home is None:
         target.carried_by |= value.carried_by
-    elif FROM_DATA in map(sources_of, given):  # with a loop index added, it is the start of a run, which may fall short
-        target.scattered = True
+    elif any(sources_of(offset) & (FROM_DATA | FROM_INDEX) == FROM_DATA for offset in given):
+        target.scattered = True  # not with a loop index added: that is the start of a run, which may fall short
     log_write(target, box, whole, replaces)
 
 
@@ -235,12 +246,14 @@ def _check_overlap(target: Tile, value: Tile, box: Box, whole: bool) -> None:
             f"this writes {describe(both)} of {target.label}, as another iteration did at {other.site}, and the chip "
             "may run iterations in any order."
         )
-        fix = "give each iteration its own offsets, or give the loop `submit_before_loop=True`."
+        fix = f"give each iteration its own offsets. Or, {IN_TURN_FIX}"
         if target.last_read >= time:
             if not whole:  # `total[:] = total + part` is PyPTO's own way to accumulate
                 warn("overlap", problem, fix)
         elif torch.isclose(target.data[both].double(), value.data[ours].double(), 0, 0, equal_nan=True).all():
             warn("overlap", f"{problem} The values agree for these inputs.", fix)
+        elif loop.follows_barrier:
+            fault_on_chip("overlap", f"{problem} submit_before_loop waits only once, before the first.", fix)
         else:
             raise fault("overlap", problem, fix)
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from tilebook.emu import fullness
+from tilebook.emu import fullness, unrolling
 from tilebook.emu.faults import fault
 from tilebook.emu.ops.base import constants, fitted, misuse, operation, read
 from tilebook.emu.scalar import FROM_DATA, sources_of, value_of
-from tilebook.emu.state import warn
+from tilebook.emu.state import current, warn
 from tilebook.emu.tile import Tile, torch_dtype
 from tilebook.emu.writes import Box, box_at, describe
 
@@ -22,6 +22,9 @@ def valid_extent(valid_shape: Sequence[Any] | None, shape: Sequence[int]) -> lis
         return valid
     problem = f"valid_shape {valid} does not lie between 0 and the shape {list(shape)}."
     fix = "clamp it, as in `(rows - start).min(TILE).max(0)`."
+    if len(valid) == len(shape) and min(valid) < 0 and current.run.iteration.overshoot:
+        unrolling.report(f"has the valid shape {valid}")
+        return [max(0, min(pair)) for pair in zip(valid, shape, strict=True)]
     if len(valid) != len(shape) or min(valid) < 0:
         raise fault("bounds", problem, fix)
     warn("bounds", f"{problem} That is safe only in an operation that PyPTO cuts into tiles.", fix)
@@ -39,15 +42,20 @@ def view(source: Tile, shape: Any = None, offsets: Any = None, *, valid_shape: A
     valid = valid_extent(valid_shape, shape) if valid_shape else there
     box = box_at(offsets, valid)
     if min(offsets) < 0 or (all(valid) and overruns(box, source)):
+        if current.run.iteration.overshoot:
+            unrolling.report(f"reads {describe(box)} of {source.label}, whose shape is {list(source.static)}")
+            return Tile(source.data.new_zeros(valid), shape)
         check_offsets_from_data(given, source)
         problem = f"this view reads {describe(box)} of {source.label}, whose shape is {list(source.static)}."
         raise fault("bounds", problem, TAIL_FIX)
-    if not valid_shape and any(start >= size for start, size in zip(offsets, source.static, strict=True)):
+    is_real = not current.run.iteration.overshoot
+    if is_real and not valid_shape and any(start >= size for start, size in zip(offsets, source.static, strict=True)):
         check_offsets_from_data(given, source)
         problem = f"this view starts at {offsets}, outside {source.label} of shape {list(source.static)}."
         warn("bounds", problem, "end the loop at `(rows + TILE - 1) // TILE`.")
     read(source, box, loads=False)
-    fullness.note(source, valid, shape, written=False)
+    if is_real:
+        fullness.note(source, valid, shape, written=False)
     data, junk = source.data[box], source.junk and source.junk.at(source.junk.mask[box].clone())
     if source.is_written:
         data = data.clone()  # cheaper than copying the whole tensor at its next write
@@ -75,6 +83,9 @@ def check_offsets_from_data(offsets: Sequence[Any], tile: Tile) -> None:
                 f"the offset {offset}, which comes from a tensor's values, is outside axis {axis} of {tile.label}, "
                 f"whose shape is {list(tile.static)}."
             )
+            if offset.elements:
+                found = " and ".join(map(str, offset.elements))
+                problem = f"{found}, which puts this outside axis {axis} of {tile.label}."
             fix = "keep that tensor's values in range, or skip the unused ones; the chip does not check."
             raise fault("bounds", problem, fix)
 
