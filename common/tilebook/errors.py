@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 
 class TilebookError(RuntimeError):
@@ -25,6 +25,21 @@ class SetupError(TilebookError):
 
 class KernelError(TilebookError):
     """A kernel did not compile, or did something that gives wrong values."""
+
+
+class Site(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class KernelFault(KernelError):
+    """`emu` found that the kernel gives wrong values, or cannot run. `kind` is its row in docs/emu.md."""
+
+    kind: str
+    site: Site
 
 
 class UnsupportedError(TilebookError, NotImplementedError):

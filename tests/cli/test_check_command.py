@@ -42,11 +42,9 @@ def test_a_sample_finds_its_other_files_under_a_profiler(host, tmp_path):
     assert "(launch)" in done.stdout
 
 
-def test_a_shape_past_the_interpreter_is_compiled_and_says_where_its_values_came_from(capfd):
+def test_a_large_shape_runs_as_device_code(capfd):
     assert sample.main(str(SOFTMAX), ["--shape", "1100x2048", "--json", "-"]) == 0
-    out, err = capfd.readouterr()
-    assert "compiled by PyPTO; values from emu" in json.loads(out)[0]["notes"]
-    assert "values from emu" in err
+    assert all(row["device_code"] for row in json.loads(capfd.readouterr().out))
 
 
 def test_cases_are_listed_and_chosen_by_name(capfd):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from tilebook import ops
 from tilebook.contract import aliasing, catalog
+from tilebook.emu import KernelFault
 from tilebook.errors import ArgumentError, UnsupportedError
 
 MEMORY = torch.zeros(400, dtype=torch.int16)
@@ -45,6 +46,15 @@ def test_bad_caches_are_left_as_they_were(cpu, caches, words):
     with pytest.raises(ArgumentError, match=words):
         write(*caches(memory))
     assert not memory.any()
+
+
+def test_refusals_can_be_caught_as_the_errors_that_they_were_released_as(cpu):
+    cache = torch.zeros(1, 1, 1, 1)
+    with pytest.raises(UnsupportedError):
+        write(cache, cache)
+    with pytest.raises(KernelFault) as raised:
+        write(cache, cache.clone())
+    assert raised.value.kind == "bounds"
 
 
 def test_interleaved_caches_do_not_overlap(cpu):

@@ -635,8 +635,11 @@ def test_mended_twin_is_silent_and_right(name, tmp_path):
         torch.testing.assert_close(call(case, True, tmp_path), case.wanted)
 
 
-# An offset that a core computes comes out wrong in sim, which says so. test_memory.py takes offsets from arguments.
-@pytest.mark.parametrize("name", [name for name in FAULTS | WARNINGS if not name.startswith("offset from data")])
+# PyPTO miscompiles an offset from a computed tensor, as sim says. An operand 65,535 wide takes a minute to compile.
+NOT_COMPILED = ("offset from data", "matmul operand too wide")
+
+
+@pytest.mark.parametrize("name", [name for name in FAULTS | WARNINGS if not name.startswith(NOT_COMPILED)])
 def test_mended_twin_is_right_as_device_code_too(name, tmp_path):
     case, out = (FAULTS | WARNINGS)[name], torch.full((10, 8), -7.0)
     on_chip(load(tmp_path, case.source(True)), X.clone(), out)

@@ -85,8 +85,9 @@ def scalars_from_data(x: rows(), out: rows()):
     pypto.set_vec_tile_shapes(4, 8)
     starts = pypto.cast(pypto.abs(x[0:13, :]) * 3.0, pypto.DT_INT32, pypto.CastMode.CAST_FLOOR)
     for i in pypto.loop(x.shape[0]):
-        start = ((starts[i, 0] - 3) // 2 + 1 + -i % 2 * 0).max(0).min(12)  # the quotient is rounded toward zero
-        out[i : i + 1, :] = x[start : start + 1, :] + 0.0
+        start = (starts[i, 0] // 2 + 1).min(12)  # a core reads this as unsigned, so no step may be negative
+        back = ((i - 3) // 2 + 1 + -i % 2 * 0).max(0)  # the quotient is rounded toward zero
+        out[i : i + 1, :] = pypto.view(x, [1, 8], [start, 0], valid_shape=[1, 8]) + x[back : back + 1, :]
 
 
 @pypto.frontend.jit
@@ -223,7 +224,7 @@ def test_a_cache_is_updated_in_place():
     assert torch.equal(cache, torch.cat([torch.zeros(7, 8), X.flip(0)]))
 
 
-# From here on, emu follows PyPTO's documents where its interpreter does otherwise or cannot run.
+# From here on, the values are those that PyPTO's documents give.
 
 
 def test_a_scalar_is_rounded_to_the_tensors_dtype():

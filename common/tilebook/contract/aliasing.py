@@ -6,7 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from tilebook.errors import ArgumentError
+from tilebook.errors import ArgumentError, UnsupportedError
+
+
+class SharedMemoryError(ArgumentError, UnsupportedError):
+    """Two arguments that are written in place overlap. Callers may catch it as either kind."""
 
 
 def unaliased(named: Mapping[str, Any], changes: Sequence[str]) -> tuple[Any, ...]:
@@ -24,7 +28,7 @@ def unaliased(named: Mapping[str, Any], changes: Sequence[str]) -> tuple[Any, ..
     ]
     for name, other in near:
         if other in changed and overlap(named[name], named[other]):
-            raise ArgumentError(f"{name} and {other} share memory, and both are written in place. Give each its own.")
+            raise SharedMemoryError(f"{name} and {other} share memory, and both are written. Give each its own.")
     copied = {other for _, other in near if other not in changed}
     return tuple(value.clone() if name in copied else value for name, value in named.items())
 

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 
 from tilebook.contract.dtypes import FLOATS, dtype_name
-from tilebook.errors import ArgumentError, ArgumentTypeError, DimensionError, DtypeError, KernelError
+from tilebook.errors import ArgumentError, ArgumentTypeError, DimensionError, DtypeError, KernelFault, Site
 
 
-class OutOfRangeError(ArgumentError, KernelError, IndexError):
-    """A tensor holds an index that the kernel would follow out of bounds."""
+class OutOfRangeError(ArgumentError, KernelFault, IndexError):
+    """A tensor holds an index that the kernel would follow out of bounds. Callers may catch it as that fault."""
+
+    kind, site = "bounds", Site("<arguments>", 0)
 
 
 def require_dtype(name: str, dtype: Any, allowed: Sequence[torch.dtype]) -> None:

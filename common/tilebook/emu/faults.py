@@ -6,30 +6,15 @@ import os
 import sys
 import traceback
 from types import FrameType
-from typing import NamedTuple
 
 import pypto
 
-from tilebook.errors import KernelError
+from tilebook.errors import KernelFault as KernelFault
+from tilebook.errors import Site as Site
 
 PYPTO_FOLDER = os.path.dirname(pypto.__file__) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _NOT_THE_USER = (*(os.path.join(_PACKAGE, room, "") for room in ("emu", "hosting")), PYPTO_FOLDER, contextlib.__file__)
-
-
-class Site(NamedTuple):
-    file: str
-    line: int
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
-
-
-class KernelFault(KernelError):
-    """The kernel gives wrong values, or cannot run. `kind` is its row in docs/emu.md."""
-
-    kind: str
-    site: Site
 
 
 class KernelWarning(UserWarning):

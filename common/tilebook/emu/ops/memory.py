@@ -70,7 +70,7 @@ def move(target: Tile, value: Tile) -> None:
         target.graph, target.origin, target.window = current.run.graph, this_call().flow.now, None
         return
     if value.graph != current.run.graph:
-        problem = f"this value was made in another loop body. PyPTO's interpreter then leaves {target.label} unwritten."
+        problem = f"this value was made in another loop body. The device code then leaves {target.label} unwritten."
         warn("stale-move", problem, "use pypto.assemble with offsets of 0.")
     if value.reshaped_in_place or target.reshaped_in_place:
         _warn_of_inplace_reshape()
