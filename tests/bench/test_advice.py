@@ -169,3 +169,29 @@ def test_stages_are_named_by_loop_helper_and_line():
     (product,) = found[0].tasks
     assert sum(stages.occupancy(found[0], end, 40)) * end / 40 * 24 == pytest.approx(product.end - product.start)
     assert idle.cause(launch.graph).name == "a chain of waits"
+
+
+def product_of(left, right):
+    return pypto.matmul(left, right, left.dtype)
+
+
+@pypto.frontend.jit(runtime_options=NPU)
+def two_products(x: pypto.Tensor([pypto.STATIC, pypto.STATIC]), out: pypto.Tensor([pypto.STATIC, pypto.STATIC])):
+    pypto.set_vec_tile_shapes(32, 32)
+    pypto.set_cube_tile_shapes([32, 32], [32, 32], [32, 32])
+    out[:] = product_of(pypto.exp(product_of(x, x)), x)
+
+
+def test_two_calls_of_a_helper_are_two_stages_until_there_are_too_many(monkeypatch):
+    launch = launch_of(two_products, torch.empty(32, 32).half(), torch.empty(32, 32).half())
+    for most, cores in (3, ["cube", "vector", "cube"]), (2, ["cube", "vector"]), (1, ["cube and vector"]):
+        monkeypatch.setattr(stages, "MOST_STAGES", most)
+        assert [stage.cores for stage in stages.of(launch)] == cores
+
+
+def test_iterations_that_wait_for_room_for_their_temporaries():
+    shape = 40, 4096
+    before = unit_rows(shape, 2048, scope=-1)
+    found = idle.cause(before.graph)
+    assert found.name == "small batches" and "stitch_function_max_num" in found.advice
+    assert gain(before, unit_rows(shape, 2048, scope=-1, stitch_function_max_num=128)) > 1.2

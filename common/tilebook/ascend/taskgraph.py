@@ -3,6 +3,7 @@
 import collections
 import csv
 import dataclasses
+import graphlib
 import json
 import re
 from pathlib import Path
@@ -32,6 +33,7 @@ class Task:
     start: int
     end: int
     successors: list[int]
+    step: int = 0  # how many tasks of its iteration must run, one after another, before it
 
 
 Batch = dict[int, Task]
@@ -78,8 +80,18 @@ def read(listing: Listing, cores: list[dict[str, Any]]) -> TaskGraph:
         successors = [int(each) for each in row.get("waiting", ()) if each]
         kind, start, end = ran.get((batch, number), ("", 0, 0))
         batches[batch][number] = Task(origin, number >> _ITERATION_SHIFT, kind, start, end, successors)
+    for tasks in batches.values():
+        for task in (tasks[number] for number in last_first(tasks)[::-1]):
+            for after in (tasks[number] for number in task.successors):
+                if after.iteration == task.iteration:
+                    after.step = max(after.step, task.step + bool(task.cores))
     control = "".join(path.read_text(errors="replace") for path in listing.folder.glob("kernel_aicpu/controlFlow*.cpp"))
     return TaskGraph(list(batches.values()), "LOOP_BARRIER" in control)
+
+
+def last_first(batch: Batch) -> list[int]:
+    """Each task comes after all that wait for it."""
+    return list(graphlib.TopologicalSorter({number: task.successors for number, task in batch.items()}).static_order())
 
 
 def _origins(graphs: dict[str, Graph], root_hash: str) -> dict[int, Origin]:

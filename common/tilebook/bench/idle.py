@@ -1,12 +1,11 @@
 """Why a launch leaves the cores idle, as far as its tasks tell, and what to try."""
 
 import collections
-import graphlib
 import operator
 import statistics
 from typing import NamedTuple
 
-from tilebook.ascend.taskgraph import Batch, Task, TaskGraph
+from tilebook.ascend.taskgraph import Batch, Task, TaskGraph, last_first
 from tilebook.bench.stages import core_count
 from tilebook.tiling import chip
 
@@ -54,7 +53,9 @@ def _of_batch(graph: TaskGraph, batch: Batch, all_tasks: list[Task], cycles: int
     counted += " in one batch" * (len(graph.batches) > 1)
     filled = _cycles_a_core(all_tasks, kind) >= _MOSTLY * cycles
     chain, iterations = _longest_chain(batch), _iterations(batch)
-    waits = chain.tasks > 2 and chain.cycles >= cycles / 2 and not filled
+    chained = chain.tasks > 1 and chain.cycles >= cycles / 2 and not filled
+    waits = chained and chain.tasks > 2  # a single wait is the cause only where nothing else is
+    waiting = Cause("a chain of waits", f"{chain.tasks} tasks each wait for the one before", _to_shorten(chain))
     serial = chain.iterations > max(2, _MOSTLY * iterations)  # then no larger batch would start a task sooner
     batches = f"{len(graph.batches)} batches, of up to {_some(max(map(_iterations, graph.batches)), 'iteration')}"
 
@@ -68,7 +69,7 @@ def _of_batch(graph: TaskGraph, batch: Batch, all_tasks: list[Task], cycles: int
         if not graph.has_barrier and not serial and batch is not graph.batches[-1]:
             return Cause("small batches", batches, _STITCH)
     if waits:
-        return Cause("a chain of waits", f"{chain.tasks} tasks each wait for the one before", _to_shorten(chain))
+        return waiting
     if (len(tasks) > 2 * cores and length < SHORT_CYCLES) or (len(tasks) > 4 * cores and not filled):
         merge = "merge_tiles(n) or sg_set_scope=1" if any(task.successors for task in tasks) else "merge_tiles(n)"
         how = "Use larger cube tiles" if kind == "cube" else f"Use larger tiles, or join tasks with {merge}"
@@ -81,11 +82,13 @@ def _of_batch(graph: TaskGraph, batch: Batch, all_tasks: list[Task], cycles: int
     if cores < len(tasks) < 1.5 * cores:
         evidence = f"{counted}, so the second round is mostly empty"
         return Cause("an uneven last round", evidence, f"Size the blocks so that there are {cores} tasks.")
+    if chained:
+        return waiting
     return Cause("unclear", counted, "The task graph shows no cause. See each core's pipes with --timeline.")
 
 
 def _to_shorten(chain: _Chain) -> str:
-    if chain.iterations > 2:
+    if chain.iterations > 2 or chain.iterations == chain.tasks:
         return "Take fewer steps: larger blocks in a loop that carries state, or one loop in place of several."
     if chain.cubes:
         return "Cube and vector steps cannot share a task, so only more independent work in the launch fills the gaps."
@@ -103,7 +106,7 @@ def _iterations(batch: Batch) -> int:
 def _longest_chain(batch: Batch) -> _Chain:
     """As long as it would take with a free core for every task."""
     chains: dict[int, _Chain] = {}
-    for number in graphlib.TopologicalSorter({n: task.successors for n, task in batch.items()}).static_order():
+    for number in last_first(batch):
         task = batch[number]
         after = max(task.successors, key=chains.__getitem__, default=None)
         rest = _Chain() if after is None else chains[after]

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import linecache
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 import pypto
@@ -16,7 +16,7 @@ from tilebook.ascend.costmodel import Launch
 from tilebook.ascend.taskgraph import Line, Origin, Task
 from tilebook.tiling import chip
 
-MOST_STAGES = 12  # with more than these, a stage is a whole loop
+MOST_STAGES = 12  # with more than these, stages are joined, at last into whole loops
 _LIBRARIES = Path(tilebook.__file__).parent, Path(pypto.__file__).parent
 
 
@@ -31,14 +31,17 @@ class Stage:
 
 
 def of(launch: Launch) -> list[Stage]:
-    """In the order in which they start. Tasks of one loop that run the same lines on the same cores are a stage."""
+    """In the order in which they start. Tasks of one loop that run the same lines on the same cores are a stage. The
+    steps of an iteration stay apart, since a helper's lines are the same for each of its calls."""
     tasks = sorted(launch.graph.tasks, key=lambda task: task.start)
     place = functools.cache(lambda origin: _place(origin.lines, launch))
-    groups = _grouped(tasks, lambda task: (task.origin.loop, task.cores, place(task.origin)))
-    if len(groups) > MOST_STAGES:
-        groups = _grouped(tasks, lambda task: task.origin.loop)
-    names = [_name({task.origin for task in group}, launch) for group in groups]
-    return list(map(Stage, names, groups))
+    for detail in 4, 3, 1:
+        groups = collections.defaultdict(list)
+        for task in tasks:
+            groups[(task.origin.loop, task.cores, place(task.origin), task.step)[:detail]].append(task)
+        if len(groups) <= MOST_STAGES:
+            break
+    return [Stage(_name({task.origin for task in group}, launch), group) for group in groups.values()]
 
 
 def shares(stages: list[Stage]) -> list[float]:
@@ -76,13 +79,6 @@ def core_count(kind: str) -> int:
     return chip.current().cube_cores if kind == "cube" else chip.current().vector_cores
 
 
-def _grouped(tasks: list[Task], key: Callable[[Task], object]) -> list[list[Task]]:
-    groups = collections.defaultdict(list)
-    for task in tasks:
-        groups[key(task)].append(task)
-    return list(groups.values())
-
-
 def _name(origins: set[Origin], launch: Launch) -> str:
     loop = next(iter(origins)).loop
     place = _place((line for origin in origins for line in origin.lines), launch)
@@ -107,11 +103,11 @@ def _place(lines: Iterable[Line], launch: Launch) -> str:
 
 
 def _function_at(line: Line) -> str:
-    around = [node for node in _functions(line.file) if node.lineno <= line.number <= (node.end_lineno or 0)]
+    functions = _functions("".join(linecache.getlines(line.file)))
+    around = [node for node in functions if node.lineno <= line.number <= (node.end_lineno or 0)]
     return max(around, key=lambda node: node.lineno).name if around else ""
 
 
 @functools.cache
-def _functions(file: str) -> list[ast.FunctionDef]:
-    tree = ast.parse("".join(linecache.getlines(file)))
-    return [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+def _functions(source: str) -> list[ast.FunctionDef]:
+    return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef)]
