@@ -49,11 +49,11 @@ def test_bad_caches_are_left_as_they_were(cpu, caches, words):
 
 
 def test_refusals_can_be_caught_as_the_errors_that_they_were_released_as(cpu):
-    cache = torch.zeros(1, 1, 1, 1)
+    cache = torch.zeros(2, 1, 1, 1)
     with pytest.raises(UnsupportedError):
         write(cache, cache)
     with pytest.raises(KernelFault) as raised:
-        write(cache, cache.clone())
+        write(cache[:1], cache[1:])
     assert raised.value.kind == "bounds"
 
 
