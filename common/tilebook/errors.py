@@ -36,7 +36,7 @@ class Site(NamedTuple):
 
 
 class KernelFault(KernelError):
-    """`emu` found that the kernel gives wrong values, or cannot run. `kind` is its row in docs/emu.md."""
+    """`emu` found that the kernel gives wrong values, or cannot run. `kind` is its row in docs/faults.md."""
 
     kind: str
     site: Site

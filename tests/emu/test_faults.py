@@ -656,7 +656,7 @@ def test_submit_before_loop_does_not_order_its_own_iterations(tmp_path):
 
 def test_the_manual_lists_exactly_the_kinds_that_emu_reports():
     source = "".join(path.read_text() for room in (emu, hosting) for path in Path(room.__file__).parent.rglob("*.py"))
-    manual = (Path(__file__).parents[2] / "docs" / "emu.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "faults.md").read_text()
     listed = set(re.findall(r"^\| `([\w-]+)` \| (?:fault|warning|either|chip) ", manual, re.MULTILINE))
     assert listed == set(re.findall(r'\b(?:fault|fault_on_chip|warn)\(\s*"([\w-]+)"', source))
     assert set(policy.WARNING_KINDS) == set(re.findall(r'(?:warn|warning|fault_on_chip)\(\s*"([\w-]+)"', source))

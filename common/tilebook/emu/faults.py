@@ -18,7 +18,7 @@ _NOT_THE_USER = (*(os.path.join(_PACKAGE, room, "") for room in ("emu", "hosting
 
 
 class KernelWarning(UserWarning):
-    """The kernel does something that may give wrong values on the chip. `kind` is its row in docs/emu.md."""
+    """The kernel does something that may give wrong values on the chip. `kind` is its row in docs/faults.md."""
 
     kind: str
     site: Site
