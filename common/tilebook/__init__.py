@@ -10,7 +10,7 @@ from tilebook import moved
 from tilebook.contract.loading import adopt_script
 from tilebook.legacy.profilers import adopt_profiled_script
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 sys.meta_path.append(moved.Finder())
 adopt_script(vars(sys.modules["__main__"]))

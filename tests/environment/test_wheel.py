@@ -14,7 +14,8 @@ def test_check_and_new_work_from_the_wheel(host, checkout):
         names = set(archive.namelist())
     assert {name.partition("/")[0] for name in names if ".dist-info/" not in name} == {"tilebook"}
     for source, packed in ("common", ""), (".", "tilebook/"):
-        files = (checkout / source).glob("tilebook/**/*.py" if source == "common" else "samples/*/*.*")
+        files = (checkout / source).glob("tilebook/**/*.*" if source == "common" else "samples/**/*.*")
+        files = [file for file in files if "__pycache__" not in file.parts]  # the software chip's C++ among them
         assert {f"{packed}{file.relative_to(checkout / source)}" for file in files} <= names
     checkout.rename(host.folder / "gone")
 
@@ -33,7 +34,7 @@ def test_check_and_new_work_from_the_wheel(host, checkout):
     where = host.run("venv/bin/python", "-c", "from tilebook.contract import catalog; print(catalog.shipped_folder())")
     assert where.stdout.strip() == f"{host.folder}/{packages}/tilebook/samples"
     assert host.run(tilebook, "new", "mine", "--from", "prelu").returncode == 0
-    done = host.run(tilebook, "check", "mine", "--shape", "9x70", "--dtype", "fp32", "--run_mode", "emu")
+    done = host.run(tilebook, "check", "mine", "--shape", "9x70", "--dtype", "fp32", "--run_mode", "sim")
     assert done.returncode == 0, done.text
     assert "1 of 1 samples" in done.stdout
     assert package_files() == before
