@@ -1,5 +1,6 @@
 """The manual stays true: the tutorial is run block by block, and every link leads somewhere."""
 
+import inspect
 import os
 import re
 import subprocess
@@ -13,6 +14,7 @@ from tilebook.contract.loading import import_file
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("samples/*/README.md")])
+ENDINGS = ".md", ".zh.md"
 
 
 def test_the_tutorial(tmp_path):
@@ -49,6 +51,23 @@ def test_a_pages_kernel(tmp_path, page, name, out_rows, expected):
     with private.intercept(emu.run_kernel):
         getattr(import_file(tmp_path / f"{page}.py"), name)(x, out)
     assert torch.equal(out, expected(x))
+
+
+def test_the_page_of_operations_is_current_and_whole():
+    pypto = pytest.importorskip("pypto")
+    script = import_file(ROOT / "scripts/operations_page.py")
+    assert (ROOT / "docs/operations.md").read_text() == f"{script.page()}\n", script.__doc__
+    listed = {name for rows in script.SECTIONS.values() for row in rows for name in row.names.split()}
+    public = {name for name, each in vars(pypto).items() if inspect.isfunction(each) and "pypto.op" in each.__module__}
+    assert public - listed == {"conv", "scaled_mm", "convert_to_element", "get_scatter_mode"}  # not for A2; private
+    for kind in re.findall(r" \[([a-z-]+)\]", script.page().replace("| [", "")):
+        assert f"| `{kind}` |" in (ROOT / "docs/faults.md").read_text()
+
+
+@pytest.mark.parametrize("page", ["primer", "writing-an-operator"])
+def test_a_chinese_page_has_the_code_of_the_english_one(page):
+    english, chinese = (re.findall(r"```.*?```", (ROOT / f"docs/{page}{end}").read_text(), re.S) for end in ENDINGS)
+    assert english and english == chinese
 
 
 def test_every_helper_is_described():
