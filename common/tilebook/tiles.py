@@ -30,8 +30,8 @@ from tilebook.tiling.strides import as_matrices, as_rows, in_memory_order, split
 __all__ = [
     "L1_KB", "Box", "Budget", "CubeTiling", "Cut", "Grid", "Place", "Space", "Tiling", "UnsupportedError", "as_boxes",
     "as_matrices", "as_rows", "assemble_in_order", "ceil_div", "chip", "cube_depths", "cube_tile_fits", "cube_tilings",
-    "cut_box", "depth_block", "even_depth", "from_fp32", "gelu", "in_memory_order", "merge_tiles", "not_before",
-    "on_each_row", "round_up", "split_rows", "split_sum", "spread_box", "spread_elements", "spread_flat",
+    "cut_box", "depth_block", "even_depth", "from_fp32", "gelu", "in_flight", "in_memory_order", "merge_tiles",
+    "not_before", "on_each_row", "round_up", "split_rows", "split_sum", "spread_box", "spread_elements", "spread_flat",
     "spread_matmul", "spread_rows", "sum_levels", "sum_rows", "summed_into", "to_fp32", "tunable", "unrolled_loop",
     "view_depth", "wait_for", "waves",
 ]  # fmt: skip
@@ -59,6 +59,17 @@ def on_each_row(row: pypto.Tensor, like: pypto.Tensor) -> pypto.Tensor:
 def merge_tiles(count: int) -> None:
     """Run `count` independent vector tiles as one task, in which one loads while the one before it is computed."""
     pypto.set_pass_options(vec_nbuffer_setting={-2: 1, -1: count})  # without the key -2, nothing merges
+
+
+def in_flight(iterations: int) -> dict[str, int]:
+    """Runtime options that give this many loop iterations, up to 128, room for their temporaries at the same time.
+
+    The workspace grows with it. By default ten have room, which can leave most cores idle. In PyPTO 0.2.0,
+    `stitch_function_max_num` would multiply that room by the largest `unroll_list` that the process has compiled.
+    """
+    pools = "stitch_function_inner_memory", "stitch_function_outcast_memory"
+    has_pools = pools[0] in pypto.config.get_current_scope().get_options("runtime")  # later releases do not
+    return dict.fromkeys(pools if has_pools else ["stitch_function_max_num"], iterations)
 
 
 def unrolled_loop(count: Any, group: int, name: str, submit_before_loop: bool = False) -> Iterator[Any]:

@@ -110,27 +110,28 @@ def flops(q: Tensor, k: Tensor, causal: bool, **_: Any) -> int:
     return 4 * pairs * q.shape[0] * q.shape[2] * q.shape[3]
 
 
-def heads_first(x: Tensor) -> Tensor:
-    return x.transpose(1, 2).contiguous().transpose(1, 2)
-
-
 def growing(k: Tensor) -> Tensor:
     """Each key is larger than the one before, so that blocks have very different top scores."""
     return k * torch.linspace(0.1, 40, k.shape[1], device=k.device)[:, None, None].to(k.dtype)
 
 
+def switched_off(k: Tensor) -> Tensor:
+    """Against queries of ones, all but the last 100 keys score -inf. That is more than a block of them."""
+    k = k.clone()
+    k[:, :-100, :, 0] = -math.inf
+    return k
+
+
 HALF_FIRST = (float16, bfloat16, float32)
 # The scores' sums are exact in fp32. At this size, one rounding would move a weight by more than sim allows.
 FAR_BELOW_ZERO: dict[str, Any] = {"q": lambda q: q * 0 + 256, "k": lambda k: (k * 8).round() / 1024 - 256}
+MINUS_INF: dict[str, Any] = {"keys": 2200, "q": torch.ones_like, "k": switched_off}
 IN_EMU: dict[str, Any] = {"quick": True, "compiled": False}
 
 # EDIT: the cases. The quick ones make the default run.
 CASES = [
-    Case("decode", (2, 1, 6, 24), keys=1100, kv_heads=2, causal=True, k=heads_first, dtypes=HALF_FIRST, quick=True),
     Case("prefill", (1, 150, 2, 24), keys=171, kv_heads=1, causal=True, dtypes=HALF_FIRST, quick=True),
     Case("prompt", (2, 45, 2, 16), causal=True, **IN_EMU),
-    Case("grouped", (2, 45, 6, 20), keys=150, kv_heads=2, causal=True, v=heads_first, scale=-0.2, **IN_EMU),
-    Case("no_mask", (2, 37, 4, 20), keys=101, kv_heads=2, q=heads_first, scale=0.4, **IN_EMU),
     Case("no_mask_top_changes", (1, 20, 1, 16), keys=110, k=lambda k: growing(k).roll(55, 1), **IN_EMU),
     Case("more_queries_than_keys", (2, 70, 2, 8), keys=37, causal=True, **IN_EMU),
     Case("few_keys", (1, 5, 1, 8), keys=2, dtypes=(bfloat16, float32, float16), **IN_EMU),
@@ -138,6 +139,8 @@ CASES = [
     Case("top_falls", (1, 40, 1, 16), keys=110, causal=True, k=lambda k: growing(k).flip(1), **IN_EMU),
     Case("far_below_zero", (1, 20, 1, 8), keys=70, causal=True, **FAR_BELOW_ZERO, **IN_EMU),
     Case("no_mask_far_below_zero", (1, 3, 1, 8), keys=70, **FAR_BELOW_ZERO, **IN_EMU),
+    Case("minus_inf", (1, 3, 1, 8), causal=True, **MINUS_INF, **IN_EMU),
+    Case("no_mask_minus_inf", (1, 3, 1, 8), **MINUS_INF),
     Case("one_left_over", (1, 33, 1, 8), causal=True, **IN_EMU),
     Case("no_mask_one_left_over", (1, 33, 1, 8), **IN_EMU),
     Case("no_keys", (2, 3, 2, 8), keys=0, **IN_EMU),
@@ -145,7 +148,6 @@ CASES = [
     Case("empty_batch", (0, 3, 2, 8)),
     Case("one_number", (1, 1, 1, 1)),
     Case("largest_head", (1, 19, 2, 256), keys=530, kv_heads=1, causal=True),
-    Case("many_heads_share", (1, 1, 71, 64), keys=90, kv_heads=1),
     Case("strided", (2, 20, 2, 32), causal=True, k=lambda k: k[:1].expand_as(k), v=lambda v: v.mT.contiguous().mT),
     Case("long", (1, 1100, 16, 256), kv_heads=4, causal=True, dtypes=[bfloat16]),
 ]

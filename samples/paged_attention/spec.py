@@ -165,6 +165,14 @@ def rising(cache: Tensor) -> Tensor:
     return cache * torch.linspace(0.1, 40, len(cache), device=cache.device)[:, None, None, None].to(cache.dtype)
 
 
+def switched_off(shape: Shape, dtype: torch.dtype) -> dict[str, Any]:
+    """All but the last 100 keys of one head score -inf. That is more than a block of them."""
+    given = attention_example(shape, dtype, kv_heads=1)
+    tokens = torch.arange(shape[1])[:-100]
+    given["k_cache"][given["page_table"][:, tokens // 128].long(), tokens % 128, :, 0] = -math.inf
+    return given | {"q": torch.ones_like(given["q"])}
+
+
 def with_gaps(*names: str) -> dict[str, Any]:
     return dict.fromkeys(names, lambda x: torch.stack([x, x], 1)[:, 1])
 
@@ -185,10 +193,12 @@ ATTENTION_CASES = [
         k_cache=lambda k: (k * 8).round() / 1024 - 256,
         **IN_EMU,
     ),
+    Case("minus_inf", (1, 2200, 2, 8), example=switched_off, **IN_EMU),
     Case("negative_length", (3, 5, 2, 8), shorter=(-3, 4), page_size=4, **IN_EMU),
     Case("no_pages", (2, 0, 2, 8), **IN_EMU),
     Case("strided", (2, 140, 4, 8), **with_gaps("q", "v_cache", "page_table", "lengths"), **IN_EMU),
     Case("odd_pages", (2, 163, 3, 7), shorter=(5,), page_size=5),
+    Case("narrowest_head", (2, 150, 3, 1), kv_heads=1),
     Case("largest_head", (1, 140, 8, 256)),
     Case("many_heads_share", (1, 90, 71, 64), kv_heads=1),
     Case("empty_batch", (0, 9, 2, 8)),

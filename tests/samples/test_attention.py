@@ -48,6 +48,14 @@ def test_scores_past_the_range_of_fp16():
         assert ops.attention(q, k, v, causal).eq(2).all()
 
 
+@pytest.mark.parametrize(("queries", "causal"), [(1, False), (3, False), (3, True), (300, True)])
+def test_whole_blocks_of_keys_that_score_minus_infinity_count_for_nothing(queries, causal):
+    q, (k, v) = torch.ones(1, queries, 1, 8), torch.randn(2, 1, 2500, 1, 8)
+    k[:, :2100, :, 0] = -torch.inf
+    wanted = ATTENTION.reference(q, k[:, 2100:], v[:, 2100:], causal, None)
+    torch.testing.assert_close(ops.attention(q, k, v, causal), wanted)
+
+
 @settings(max_examples=12)
 @given(st.data(), st.integers(0, 70), st.integers(0, 110), st.sampled_from([1, 7, 16, 40]), floats, st.booleans())
 def test_any_sizes_and_layouts(data, queries, keys, dim, dtype, causal):
@@ -100,7 +108,7 @@ def kernels(sizes):
 def test_growing_lengths_and_batches_need_few_kernels():
     assert len(kernels((1 + keys % 5, 1, keys) for keys in range(2, 70_000, 9999))) == 1
     assert len(kernels((2, 300, keys) for keys in range(300, 70_000, 9999))) == 1
-    assert len(kernels((1, length, length) for length in [*range(2, 1200, 97), 2049, 8999])) == 6
+    assert len(kernels((1, length, length) for length in [*range(1, 2049, 13), 2048, 8999])) == 6
 
 
 @pytest.mark.parametrize("queries", [1, 9])
