@@ -1,92 +1,99 @@
-"""Rotary position embedding: each pair (a, b) of a head's columns becomes (a cos - b sin, b cos + a sin)."""
+"""Rotary position embedding: each pair (a, b) of a head's columns becomes (a cos - b sin, b cos + a sin).
+
+You will learn that a view can start anywhere in a row: one view takes the first half of every head, and one the second.
+"""
+
+import dataclasses
 
 import pypto
 import torch
 
 import tilebook
-from tilebook.tiles import from_fp32, round_up, to_fp32
+from tilebook.tiles import Space, chip, from_fp32, round_up, split_rows, to_fp32, tunable
 
-from .rope_interleaved import turn_neighbours
-from .rope_tiling import Form, RopeTiling, as_launches
+HEADS = [pypto.DYNAMIC, pypto.STATIC, pypto.STATIC]  # tokens, heads, and the columns of a head
 
-MATRIX = [pypto.DYNAMIC, pypto.STATIC]  # a row for each token, with its heads side by side
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    tokens: int
+    heads: int
+    pairs: int
 
 
 @pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
 def rope_kernel(
-    q: pypto.Tensor(MATRIX),
-    k: pypto.Tensor(MATRIX),
-    q_out: pypto.Tensor(MATRIX),
-    k_out: pypto.Tensor(MATRIX),
-    cos: pypto.Tensor(MATRIX),
-    sin: pypto.Tensor(MATRIX),
-    form: Form,
-    tiling: RopeTiling,
+    x: pypto.Tensor(HEADS),
+    cos: pypto.Tensor(HEADS),  # [tokens, 1, pairs]: a token's heads all turn by the same angles
+    sin: pypto.Tensor(HEADS),
+    out: pypto.Tensor(HEADS),
+    tile: Tile,
 ):
-    """Each element is read once and written once. Every sequence reads the tables from their first row."""
-    pypto.set_vec_tile_shapes(tiling.tokens, round_up(tiling.tile_heads * form.dim, 16))
-    tensors, positions = [(q, form.q_start, q_out), (k, form.k_start, k_out)], cos.shape[0]
-    sequences, blocks, tail = q.shape[0] // positions, positions // tiling.tokens, positions % tiling.tokens
+    """Each element is read once and written once."""
+    (tokens, heads, dim), pairs = x.shape, cos.shape[2]
+    pypto.set_vec_tile_shapes(tile.tokens, tile.heads, tile.pairs)
 
-    for block in pypto.loop(sequences * blocks, name="whole", idx_name="block", unroll_list=[tiling.unroll]):
-        token = block // blocks * positions + block % blocks * tiling.tokens
-        turn_block(tensors, cos, sin, token, tiling.tokens, form, tiling)
-    for sequence in pypto.loop(sequences * pypto.min(tail, 1), name="tails", idx_name="sequence"):
-        turn_block(tensors, cos, sin, (sequence + 1) * positions - tail, tail, form, tiling)
+    for token in pypto.loop(0, tokens, tile.tokens):
+        valid = pypto.min(tokens - token, tile.tokens)
+        c = to_fp32(pypto.view(cos, [tile.tokens, 1, pairs], [token, 0, 0], valid_shape=[valid, 1, pairs]))
+        s = to_fp32(pypto.view(sin, [tile.tokens, 1, pairs], [token, 0, 0], valid_shape=[valid, 1, pairs]))
+
+        # Two views of one shape, which differ only in the column where they start. The loads skip the other columns,
+        # so the two members of a pair arrive at the same place in their tiles, and the rest is elementwise.
+        half, real = [tile.tokens, heads, pairs], [valid, heads, pairs]
+        a = to_fp32(pypto.view(x, half, [token, 0, 0], valid_shape=real))
+        b = to_fp32(pypto.view(x, half, [token, 0, pairs], valid_shape=real))
+
+        first, second = a * c - b * s, b * c + a * s  # EDIT: the formula.
+
+        # Assemble takes offsets too, so nothing has to join the halves.
+        pypto.assemble(from_fp32(first, out.dtype), [token, 0, 0], out)
+        pypto.assemble(from_fp32(second, out.dtype), [token, 0, pairs], out)
+
+        if dim > 2 * pairs:  # a third view passes on the columns that have no angle
+            rest, at = dim - 2 * pairs, [token, 0, 2 * pairs]
+            others = to_fp32(pypto.view(x, [tile.tokens, heads, rest], at, valid_shape=[valid, heads, rest]))
+            pypto.assemble(from_fp32(others, out.dtype), at, out)
 
 
-def turn_heads(tile: pypto.Tensor, cos: pypto.Tensor, sin: pypto.Tensor, form: Form, whole: bool) -> list[pypto.Tensor]:
-    """The result's columns, in parts. Each slice is a view into the core's buffer, and costs nothing."""
-    pairs, parts = cos.shape[1], []
-    for head in range(0, tile.shape[1], form.dim):  # a Python loop, unrolled at compile time
-        if form.interleaved:
-            parts.append(turn_neighbours(tile[:, head : head + 2 * pairs], cos, sin, whole))
-        else:
-            a, b = tile[:, head : head + pairs], tile[:, head + pairs : head + 2 * pairs]
-            parts += [a * cos - b * sin, b * cos + a * sin]  # EDIT: the formula.
-        if 2 * pairs < form.dim:
-            parts.append(tile[:, head + 2 * pairs : head + form.dim] * 1.0)  # a bare view would go through memory
-    # Memory takes long rows much faster than half heads. But concat would forget the valid shape of a tail.
-    return [pypto.concat(parts, -1)] if whole and len(parts) > 1 else parts
+@tunable
+def choose_tile(tokens: int, heads: int, dim: int, dtype: torch.dtype) -> Space[Tile]:
+    """Fill the buffer from the last axis to the first. The token count has no say, so it never costs a compile."""
+    # EDIT: the bytes that are live for each pair: a, b, cos, sin and two products in fp32, and two in transit.
+    room = chip.UB_SAFE_BYTES // (6 * 4 + 2 * dtype.itemsize) // 16 * 16
+    pairs = min(round_up(dim // 2, 16), room)
+    heads = min(heads, room // pairs)
+    return Space(
+        rule=Tile(tokens=room // pairs // heads, heads=heads, pairs=pairs),
+        vary={"tokens": (3, 6, 12, 24)},
+        fits=lambda tile: tile.tokens * tile.heads * tile.pairs <= room and tile.pairs % 16 == 0,
+    )
 
 
-def turn_block(
-    tensors: list,
-    cos: pypto.Tensor,
-    sin: pypto.Tensor,
-    token: pypto.SymbolicScalar,
-    valid: int | pypto.SymbolicScalar,  # how many of its tokens are real: a plain int if all are
-    form: Form,
-    tiling: RopeTiling,
-) -> None:
-    pypto.set_pass_options(sg_set_scope=1)  # all the heads share one load of the angles, so they make one task
-    (positions, pairs), step = cos.shape, tiling.tile_heads * form.dim
-    cos = to_fp32(pypto.view(cos, [tiling.tokens, pairs], [token % positions, 0], valid_shape=[valid, pairs]))
-    sin = to_fp32(pypto.view(sin, [tiling.tokens, pairs], [token % positions, 0], valid_shape=[valid, pairs]))
-    for x, start, out in tensors:
-        for column in range(0, out.shape[1], step):
-            width = min(step, out.shape[1] - column)
-            tile = to_fp32(pypto.view(x, [tiling.tokens, width], [token, start + column], valid_shape=[valid, width]))
-            for part in turn_heads(tile, cos, sin, form, whole=isinstance(valid, int)):
-                pypto.assemble(from_fp32(part, out.dtype), [token, column], out)
-                column += part.shape[1]
+def turn(out: torch.Tensor, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, interleaved: bool) -> None:
+    (batch, seq, heads, dim), pairs = x.shape, cos.shape[-1]
+    if x.numel() == 0 or pairs == 0:
+        out.copy_(x)
+    elif interleaved:  # a view cannot take every second column, so PyTorch moves the pairs into halves, and back
+        order = torch.arange(dim, device=x.device)
+        order[: 2 * pairs] = order[: 2 * pairs].view(pairs, 2).t().flatten().clone()
+        halves = x.new_empty(x.shape)
+        turn(halves, x[..., order], cos, sin, False)
+        out[..., order] = halves
+    else:
+        tables = (table.expand(batch, seq, pairs) for table in (cos, sin))  # a row for each token
+        for part in split_rows(*(each.contiguous().view(batch * seq, -1) for each in (x, *tables, out))):
+            x_part, out_part = part[0].view(-1, heads, dim), part[3].view(-1, heads, dim)
+            tile = choose_tile(len(x_part), heads, dim, x.dtype)
+            rope_kernel(x_part, part[1][:, None], part[2][:, None], out_part, tile)
 
 
 def launch(
-    q_out: torch.Tensor,
-    k_out: torch.Tensor,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    cos: torch.Tensor,
-    sin: torch.Tensor,
+    q_out: torch.Tensor, k_out: torch.Tensor, q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor,
     interleaved: bool,
-) -> None:
-    if cos.numel() == 0:
-        q_out.copy_(q)
-        k_out.copy_(k)
-        return
-    for matrices, form, tiling in as_launches(q, k, q_out, k_out, cos, sin, interleaved):
-        rope_kernel(*matrices, form, tiling)
+) -> None:  # fmt: skip
+    turn(q_out, q, cos, sin, interleaved)
+    turn(k_out, k, cos, sin, interleaved)
 
 
 if __name__ == "__main__":

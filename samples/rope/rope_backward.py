@@ -4,7 +4,7 @@ import torch
 
 import tilebook
 
-from .rope import launch as turn
+from .rope import turn
 
 
 def launch(
@@ -18,10 +18,9 @@ def launch(
     sin: torch.Tensor,
     interleaved: bool,
 ) -> None:
-    # The kernel always turns both, so a gradient that nobody needs goes to scratch.
-    grad_q = q.new_empty(q.shape) if grad_q is None else grad_q
-    grad_k = k.new_empty(k.shape) if grad_k is None else grad_k
-    turn(grad_q, grad_k, grad_q_out, grad_k_out, cos, -sin, interleaved)
+    for grad, upstream in (grad_q, grad_q_out), (grad_k, grad_k_out):
+        if grad is not None:  # None if nobody needs it
+            turn(grad, upstream, cos, -sin, interleaved)
 
 
 if __name__ == "__main__":

@@ -83,43 +83,26 @@ def example(
     }
 
 
-def packed(shape: Shape, dtype: torch.dtype) -> dict[str, Any]:
-    """q and k as slices of one projection, which also holds v."""
-    named = example(shape, dtype, kv_heads=1)
-    _, q, k = torch.cat([named["k"], named["q"], named["k"] + 1], 2).split([1, shape[2], 1], 2)
-    return named | {"q": q, "k": k}
-
-
 def heads_first(x: Tensor) -> Tensor:
     return x.transpose(1, 2).contiguous().transpose(1, 2)
 
 
 # EDIT: the cases. A shape is q's. The quick ones make the default run.
 HALF_FIRST = (float16, bfloat16, float32)
+QUICK_IN_EMU: dict[str, Any] = {"quick": True, "compiled": False}
 CASES = [
     Case("grouped_heads", (2, 37, 3, 32), kv_heads=1, dtypes=HALF_FIRST, quick=True),
-    Case(
-        "interleaved_part",
-        (3, 7, 2, 48),
-        kv_heads=1,
-        pairs=16,
-        per_batch=True,
-        interleaved=True,
-        quick=True,
-        compiled=False,
-    ),
-    Case("odd_part", (2, 9, 3, 27), pairs=5, per_batch=True, quick=True, compiled=False),
-    Case("interleaved", (2, 9, 1, 32), interleaved=True, quick=True),
+    Case("interleaved_part", (3, 7, 2, 48), kv_heads=1, pairs=16, per_batch=True, interleaved=True, **QUICK_IN_EMU),
+    Case("odd_part", (2, 9, 3, 27), pairs=5, per_batch=True, **QUICK_IN_EMU),
     Case("16_bit_tables", (1, 20, 4, 32), cos=Tensor.bfloat16, sin=Tensor.bfloat16, dtypes=[bfloat16]),
     Case("decode", (70, 1, 4, 128), kv_heads=2, per_batch=True),
     Case("many_heads", (1, 3, 66, 192), kv_heads=1, pairs=32, dtypes=[bfloat16]),
-    Case("heads_first", (2, 5, 3, 16), q=heads_first, k=heads_first, quick=True, compiled=False),
-    Case("packed", (2, 5, 3, 16), example=packed, quick=True, compiled=False),
-    Case("strided_tables", (2, 8, 2, 16), cos=Tensor.t, sin=Tensor.t, quick=True, compiled=False),
-    Case("no_pairs", (2, 3, 2, 8), pairs=0, quick=True, compiled=False),
-    Case("no_k", (2, 3, 2, 8), kv_heads=0, quick=True, compiled=False),
-    Case("no_q", (2, 3, 0, 8), kv_heads=2, quick=True, compiled=False),
-    Case("empty", (2, 0, 2, 8)),
+    Case("heads_first", (2, 5, 3, 16), q=heads_first, k=heads_first, **QUICK_IN_EMU),
+    Case("strided_tables", (2, 8, 2, 16), cos=Tensor.t, sin=Tensor.t, **QUICK_IN_EMU),
+    Case("no_pairs", (2, 3, 2, 8), pairs=0, **QUICK_IN_EMU),
+    Case("no_k", (2, 3, 2, 8), kv_heads=0, **QUICK_IN_EMU),
+    Case("no_q", (2, 3, 0, 8), kv_heads=2, **QUICK_IN_EMU),
+    Case("empty", (2, 0, 2, 8)),  # no tokens, in a batch that is not empty
     Case("llama", (1, 1000, 32, 128), kv_heads=8, dtypes=[bfloat16], check_gradients=False),
 ]
 

@@ -50,7 +50,7 @@ def test_a_gradient_for_k_alone_and_for_the_tables():
 
 
 def test_slices_of_a_fused_projection_are_read_in_place():
-    case = next(case for case in ROPE.cases if case.name == "packed")
+    case = next(case for case in catalog.fast_cases(ROPE) if case.name == "packed")
     assert copied_bytes(ROPE, ROPE.arguments(case, torch.float16)) == 0
 
 

@@ -38,21 +38,24 @@ def choose_tiling(sequences: int, positions: int, dim: int, interleaved: bool, d
 
     # A transposed block has a column for each token, and those come in eights.
     sizes = (8, 16, 24, 32) if interleaved else (1, 2, 4, 8, 12, 16, 20, 24, 28, 32, 36, 44)
-    tilings = [RopeTiling(tokens, most_heads(tokens)) for tokens in sizes if most_heads(tokens) > 0]
+    tilings = [RopeTiling(tokens=tokens, tile_heads=most_heads(tokens)) for tokens in sizes if most_heads(tokens) > 0]
     if not tilings:
         raise UnsupportedError(f"rope: a head of {dim:,} columns does not fit a core's buffer. Use smaller heads.")
 
-    tilings += [dataclasses.replace(tiling, unroll=unroll) for unroll in (2, 3) for tiling in tilings[-2:]]
+    # Each tiling is a compile, so the rule has three blocks at most. The chip transposes 16 tokens at a time.
+    wide = [tiling for tiling in tilings if tiling.tile_heads * dim >= TILE_COLUMNS] or tilings
+    few = [tiling for tiling in wide[:-1] if tiling.tokens in ((16,) if interleaved else (8, 24))] + wide[-1:]
+    few += [dataclasses.replace(wide[-1], unroll=unroll) for unroll in (2, 3)]
 
     def cost(tiling: RopeTiling) -> int:
         return waves(sequences * ceil_div(positions, tiling.tokens), tiling.unroll) * (tiling.tokens + TASK_TOKENS)
 
     return Space(
-        rule=min([t for t in tilings if t.tile_heads * dim >= TILE_COLUMNS] or tilings, key=cost),
-        others=sorted(tilings, key=cost),
+        rule=min(few, key=cost),
+        others=sorted(dict.fromkeys(tilings + few), key=cost),
         vary={"tokens": sizes, "tile_heads": (1, 2, 3, 4, 6, 8, 16, 32), "unroll": (1, 2, 3)},
         fits=lambda t: t.tile_heads <= most_heads(t.tokens) and not (interleaved and t.tokens % 8),
-        small=RopeTiling(8 if interleaved else 4, 2, 2),
+        small=RopeTiling(tokens=8 if interleaved else 4, tile_heads=2, unroll=2),
     )
 
 

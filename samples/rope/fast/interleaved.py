@@ -14,6 +14,9 @@ def turn_neighbours(head: pypto.Tensor, cos: pypto.Tensor, sin: pypto.Tensor, wh
     both = pypto.reshape(head, [pairs, 2 * tokens])
     a, b = both[:, :tokens], both[:, tokens:]
     both = pypto.concat([a * cos - b * sin, b * cos + a * sin], -1) * 1.0  # a bare concat is reshaped through memory
-    head = pypto.transpose(pypto.reshape(both, [2 * pairs, tokens], valid_shape=[2 * pairs, valid]), 0, 1)
+    head = pypto.transpose(pypto.reshape(both, [2 * pairs, tokens]), 0, 1)
     pypto.set_vec_tile_shapes(*tile)
-    return head
+    if whole:
+        return head
+    # A product takes its first operand's valid shape. Given to the reshape, that shape would repack the elements.
+    return pypto.full([tokens, 2 * pairs], 1.0, pypto.DT_FP32, valid_shape=[valid, 2 * pairs]) * head

@@ -1,0 +1,87 @@
+"""Turns q and k in one launch, with no copy. Whole heads are loaded, and their halves are slices in the buffer."""
+
+import pypto
+import torch
+
+from tilebook.tiles import from_fp32, round_up, to_fp32, unrolled_loop
+
+from .. import rope as plain
+from .interleaved import turn_neighbours
+from .tiling import Form, RopeTiling, as_launches
+
+MATRIX = [pypto.DYNAMIC, pypto.STATIC]  # a row for each token, with its heads side by side
+
+
+@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
+def q_and_k_kernel(
+    q: pypto.Tensor(MATRIX),
+    k: pypto.Tensor(MATRIX),
+    q_out: pypto.Tensor(MATRIX),
+    k_out: pypto.Tensor(MATRIX),
+    cos: pypto.Tensor(MATRIX),
+    sin: pypto.Tensor(MATRIX),
+    form: Form,
+    tiling: RopeTiling,
+):
+    """Each element is read once and written once. Every sequence reads the tables from their first row."""
+    pypto.set_vec_tile_shapes(tiling.tokens, round_up(tiling.tile_heads * form.dim, 16))
+    tensors, positions = [(q, form.q_start, q_out), (k, form.k_start, k_out)], cos.shape[0]
+    sequences, blocks, tail = q.shape[0] // positions, positions // tiling.tokens, positions % tiling.tokens
+
+    for block in unrolled_loop(sequences * blocks, tiling.unroll, "whole"):
+        token = block // blocks * positions + block % blocks * tiling.tokens
+        turn_block(tensors, cos, sin, token, tiling.tokens, form, tiling)
+    for sequence in pypto.loop(sequences * pypto.min(tail, 1), name="tails", idx_name="sequence"):
+        turn_block(tensors, cos, sin, (sequence + 1) * positions - tail, tail, form, tiling)
+
+
+def turn_heads(tile: pypto.Tensor, cos: pypto.Tensor, sin: pypto.Tensor, form: Form, whole: bool) -> list[pypto.Tensor]:
+    """The result's columns, in parts. Each slice is a view into the core's buffer, and costs nothing."""
+    pairs, parts = cos.shape[1], []
+    for head in range(0, tile.shape[1], form.dim):  # a Python loop, unrolled at compile time
+        if form.interleaved:
+            parts.append(turn_neighbours(tile[:, head : head + 2 * pairs], cos, sin, whole))
+        else:
+            a, b = tile[:, head : head + pairs], tile[:, head + pairs : head + 2 * pairs]
+            parts += [a * cos - b * sin, b * cos + a * sin]  # EDIT: the formula.
+        if 2 * pairs < form.dim:
+            parts.append(tile[:, head + 2 * pairs : head + form.dim] * 1.0)  # a bare view would go through memory
+    # Memory takes long rows much faster than half heads. But concat would forget the valid shape of a tail.
+    return [pypto.concat(parts, -1)] if whole and len(parts) > 1 else parts
+
+
+def turn_block(
+    tensors: list,
+    cos: pypto.Tensor,
+    sin: pypto.Tensor,
+    token: pypto.SymbolicScalar,
+    valid: int | pypto.SymbolicScalar,  # how many of its tokens are real: a plain int if all are
+    form: Form,
+    tiling: RopeTiling,
+) -> None:
+    pypto.set_pass_options(sg_set_scope=1)  # all the heads share one load of the angles, so they make one task
+    (positions, pairs), step = cos.shape, tiling.tile_heads * form.dim
+    cos = to_fp32(pypto.view(cos, [tiling.tokens, pairs], [token % positions, 0], valid_shape=[valid, pairs]))
+    sin = to_fp32(pypto.view(sin, [tiling.tokens, pairs], [token % positions, 0], valid_shape=[valid, pairs]))
+    for x, start, out in tensors:
+        for column in range(0, out.shape[1], step):
+            width = min(step, out.shape[1] - column)
+            tile = to_fp32(pypto.view(x, [tiling.tokens, width], [token, start + column], valid_shape=[valid, width]))
+            for part in turn_heads(tile, cos, sin, form, whole=isinstance(valid, int)):
+                pypto.assemble(from_fp32(part, out.dtype), [token, column], out)
+                column += part.shape[1]
+
+
+def launch(
+    q_out: torch.Tensor,
+    k_out: torch.Tensor,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+    interleaved: bool,
+) -> None:
+    if cos.numel() == 0:
+        return plain.launch(q_out, k_out, q, k, cos, sin, interleaved)
+    for matrices, form, tiling in as_launches(q, k, q_out, k_out, cos, sin, interleaved):
+        q_and_k_kernel(*matrices, form, tiling)
