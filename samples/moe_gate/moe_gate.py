@@ -1,4 +1,7 @@
-"""The router of a mixture of experts: each token's k largest logits, as softmax weights and experts' numbers."""
+"""The router of a mixture of experts: each token's k largest logits, as softmax weights and experts' numbers.
+
+You will learn top-k, which sorts inside a tile and gives two results: the values, and the columns that they came from.
+"""
 
 import pypto
 import torch
@@ -16,6 +19,7 @@ from tilebook.tiles import (
     spread_rows,
     to_fp32,
     tunable,
+    wait_for,
 )
 
 ROWS = [pypto.DYNAMIC, pypto.STATIC]
@@ -39,21 +43,26 @@ def moe_gate_kernel(
     for token in pypto.loop(0, tokens, tiling.rows):
         valid = [pypto.min(tokens - token, tiling.rows), experts]
         block = to_fp32(pypto.view(logits, [tiling.rows, experts], [token, 0], valid_shape=valid))
-        # EDIT: the formula. Rank the logits, not the weights: exp rounds different logits to one weight, or to 0.
-        top, chosen = pypto.topk(block, k)
+
+        # Rank the logits, not the weights: exp rounds different logits to one weight, or to 0.
+        top, chosen = pypto.topk(block, k)  # largest first; equal logits come in no promised order
+
+        # EDIT: the formula.
         largest = pypto.amax(top, -1, True)
         powers = pypto.exp(top - largest)
         # To renormalize is to take the softmax of the chosen alone, so the others need no exponential.
         total = pypto.sum(powers if renormalize else pypto.exp(block - largest), -1, True)
-        pypto.assemble(from_fp32(powers / total, weights.dtype), [token, 0], weights)
+        shares = powers / total
+
+        pypto.assemble(from_fp32(shares, weights.dtype), [token, 0], weights)
         # PyPTO makes a task's cheapest output first: it would sort all the tiles, and spill them until their sums came.
-        # So the ids are stored times a 1 that has to wait for the sum.
-        one = pypto.where(pypto.gt(total, 0.0), 1.0, 1.0)
-        pypto.assemble(pypto.cast(to_fp32(chosen) * one, ids.dtype, pypto.CastMode.CAST_RINT), [token, 0], ids)
+        pypto.assemble(wait_for(shares, chosen), [token, 0], ids)
 
 
 @tunable
 def choose_tiling(tokens: int, experts: int, dtype: torch.dtype) -> Space[Tiling]:
+    """Each tiling is a compile, so the usual token counts share three."""
+    tokens = next((most for most in (128, 768, 2048) if tokens <= most), tokens)
     return spread_rows(tokens, round_up(experts, 32), TILE_ELEMENTS)  # the sort works on runs of 32
 
 
