@@ -1,4 +1,4 @@
-"""The contract of the cross-entropy loss, as F.cross_entropy has it for [rows, classes] and a class for each row."""
+"""The contract of the cross-entropy loss, as F.cross_entropy has it for targets that are class numbers."""
 
 from typing import Any
 
@@ -22,22 +22,26 @@ from tilebook.spec import (
 )
 
 
+def class_axis(logits: Tensor) -> int:
+    return min(logits.dim() - 1, 1)
+
+
 # EDIT: the arguments, their checks and the output's shape.
 def infer(logits: Tensor, target: Tensor, ignore_index: int = -100, reduction: str = "mean") -> Tensor:
     require_tensor("logits", logits)
-    if logits.dim() != 2 or logits.shape[1] == 0:
+    if logits.dim() == 0 or logits.shape[class_axis(logits)] == 0:
         raise ArgumentError(
-            f"logits: expected shape [rows, classes] with 1 class or more, got {list(logits.shape)}. "
-            "Flatten a batch of sequences first."
+            f"logits: expected shape [batch, classes, ...] with 1 class or more, got {list(logits.shape)}"
         )
     require_tensor("target", target, (torch.int64, torch.int32))
     if target.device != logits.device:
         raise ArgumentError(
             f"target: expected the logits' device {logits.device}, got {target.device}; move it with .to"
         )
-    if target.shape != logits.shape[:1]:
+    if list(target.shape) != (shape := [*logits.shape[: class_axis(logits)], *logits.shape[2:]]):
         raise ArgumentError(
-            f"target: expected shape [{logits.shape[0]}], a class for each row, got {list(target.shape)}"
+            f"target: expected shape {shape}, which is the logits' without the classes on axis 1, got "
+            f"{list(target.shape)}. If the classes come last, flatten the other axes first."
         )
     require_int("ignore_index", ignore_index, held_by=target.dtype)
     require_choice("reduction", reduction, ("mean", "sum", "none"))
@@ -45,12 +49,19 @@ def infer(logits: Tensor, target: Tensor, ignore_index: int = -100, reduction: s
 
 
 def check_targets(logits: Tensor, target: Tensor, ignore_index: int, **_: Any) -> None:
-    require_indices("target", target, logits.shape[1], used=target != ignore_index)
+    require_indices("target", target, logits.shape[class_axis(logits)], used=target != ignore_index)
 
 
-def keeps(logits: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
-    """Each row's log(sum(exp(logits))), and what rounding that to fp32 lost, which matters for large logits."""
-    return logits.new_empty(logits.shape[0], 1, dtype=float32), logits.new_empty(logits.shape[0], 1, dtype=float32)
+def keeps(logits: Tensor, target: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
+    """Each row's largest logit, and its sum of exp(logit - largest). As one number, large logits would lose digits."""
+    return logits.new_empty(target.numel(), 1, dtype=float32), logits.new_empty(target.numel(), 1, dtype=float32)
+
+
+def empty_gradient(logits: Tensor) -> Tensor:
+    """Where the classes lie last in memory, as in a transposed [batch, seq, classes], the gradient's do too."""
+    if logits.dim() > 2 and logits.stride(1) == 1:
+        return logits.new_empty(logits.movedim(1, -1).shape).movedim(-1, 1)
+    return logits.new_empty(logits.shape)
 
 
 # EDIT: the reference. It is called in fp64 for the right answer, and in the input's dtype as the peer.
@@ -60,24 +71,25 @@ def reference(logits: Tensor, target: Tensor, ignore_index: int, reduction: str)
 
 def terms(c: Comparison) -> Tensor:
     """A sure row's loss is log(1 + a little), and fp32 holds that sum to a few parts in ten million."""
-    rows = len(c.arguments["target"]) if c.arguments["reduction"] == "sum" else 1
+    rows = c.arguments["target"].numel() if c.arguments["reduction"] == "sum" else 1
     return c.reference.abs() + 0.02 * rows
 
 
 def gradient_terms(c: Comparison) -> Tensor:
     """Only the target's element is a difference: its probability, less 1."""
-    target = c.arguments["target"].long()[:, None]
+    axis = class_axis(c.arguments["logits"])
+    target = c.arguments["target"].long().unsqueeze(axis)
     counted = target != c.arguments["ignore_index"]
-    grad = c.arguments["grad_out"].double().abs().view(-1, 1)
+    grad = c.arguments["grad_out"].double().abs().expand(c.arguments["target"].shape).unsqueeze(axis)
     grad = grad / counted.sum() if c.arguments["reduction"] == "mean" else grad
-    return c.reference.abs().scatter_add(1, target * counted, torch.where(counted, 0.02 * grad, 0.0))
+    return c.reference.abs().scatter_add(axis, target * counted, torch.where(counted, 0.02 * grad, 0.0))
 
 
 def example(shape: Shape, dtype: torch.dtype) -> dict[str, Any]:
-    rows, classes = shape
-    target = torch.randint(max(classes, 1), (rows,))
-    target[1::5] = -100
-    return {"logits": (3 * torch.randn(shape)).to(dtype), "target": target}
+    logits = (3 * torch.randn(shape)).to(dtype)
+    target = torch.randint(max(shape[class_axis(logits)], 1), (*shape[: class_axis(logits)], *shape[2:]))
+    target.view(-1)[1::5] = -100
+    return {"logits": logits, "target": target}
 
 
 def every_column(shape: Shape, dtype: torch.dtype) -> dict[str, Any]:
@@ -106,7 +118,9 @@ CASES = [
     Case("all_ignored", (2, 3), target=[-100, -100], **CHEAP),
     Case("one_class", (4, 1)),
     Case("strided", (40, 40), logits=Tensor.t, target=lambda t: t.repeat_interleave(2)[::2], **CHEAP),
-    Case("empty", (0, 8)),
+    Case("one_row", (30,), reduction="none"),
+    Case("short_further_axes", (3, 41, 2, 3), reduction="sum", **CHEAP),
+    Case("sequences", (2, 70, 9), logits=lambda x: x.mT.contiguous().mT, **CHEAP),  # a model's output, transposed
     Case("llama", (32, 128_256), dtypes=[bfloat16]),
 ]
 
@@ -120,7 +134,7 @@ OPERATOR = Operator(
         Case("small_vocabulary", (4096, 8192), dtypes=[bfloat16], only="ascend", cann_us=254.7),
         Case("llama_vocabulary", (256, 128_256), dtypes=[bfloat16], only="ascend"),
     ],
-    backward=Backward(of=["logits"], keeps=keeps, bound=cancelling(gradient_terms)),
+    backward=Backward(of=["logits"], keeps=keeps, empty=empty_gradient, bound=cancelling(gradient_terms)),
     flops=lambda logits, **_: 4 * logits.numel(),
     check_values=check_targets,
     autocast="fp32",

@@ -64,6 +64,19 @@ def test_100_row_counts_need_at_most_16_kernels(name):
     assert len({compile_key(launch) for n in counts for launch in LAUNCHES[name](n)}) <= 16
 
 
+ONE_MODEL = {
+    "rope": lambda n: (meta(1, n, 14, 64), meta(1, n, 2, 64), meta(n, 32), meta(n, 32)),
+    "cross_entropy": lambda n: (meta(n, 32_000), torch.empty(n, dtype=torch.int64, device="meta")),
+    "moe_gate": lambda n: (meta(n, 256), 8),
+}
+
+
+@pytest.mark.parametrize("name", ONE_MODEL)
+def test_up_to_2048_tokens_need_at_most_3_kernels(name):
+    counts = [*range(1, 2048, 41), 2048]
+    assert len({compile_key(launch) for n in counts for launch in calls_on_meta(name, *ONE_MODEL[name](n))}) <= 3
+
+
 def test_linspace_never_reads_a_device_tensor():
     for dtype in FP32, torch.int32:
         ends = (torch.empty((), dtype=dtype, device="meta") for _ in range(2))  # reading a meta tensor raises
