@@ -25,7 +25,7 @@ from tilebook.tiles import (
 ROWS = [pypto.DYNAMIC, pypto.STATIC]
 # A finite floor for a maximum: a piece that is all -inf must add exp(-inf) = 0 to the sum, not exp(-inf + inf) = NaN.
 LOWEST = torch.finfo(torch.float32).min
-GATHERED = 96  # rows in a block of the gather
+GATHERED = 256  # rows in a block of the gather
 MOST_CLASSES = 2**21  # a row's pieces are unrolled into one task
 TASK_TILES = 32  # at most, unless one row has more; a longer task would risk the core's scalar stack
 
@@ -100,8 +100,10 @@ def choose_tiling(rows: int, classes: int, dtype: torch.dtype) -> Space[Tiling]:
         return waves(ceil_div(rows, most * tiles)) * (tiles * pieces + 1.5)  # a task costs 1.5 tiles beyond its work
 
     longest, third = max(TASK_TILES // pieces, 1), min(round_up(ceil_div(classes, 3), 16), piece)
+    # Each size is a compile, so the usual row counts share three.
+    sizes = range(1, longest + 1) if rows > 2048 else (1, ceil_div(2 * longest, 5), longest)
     return Space(
-        rule=tiling(min(1, ceil_div(longest, 3), longest, key=cost)),  # three sizes only, as each is a compile
+        rule=tiling(min(sizes, key=cost)),
         others=[tiling(tiles) for tiles in sorted(range(1, longest + 1), key=cost)],
         fits=lambda t: t.tile_rows <= min(elements // t.tile_columns, chip.REDUCE_TILE_ROWS),
         small=Tiling(rows=5, columns=classes, tile_rows=min(most, 2), tile_columns=third, merge=1),

@@ -7,7 +7,19 @@ import pypto
 import torch
 
 import tilebook
-from tilebook.tiles import Space, Tiling, ceil_div, chip, from_fp32, round_up, split_rows, to_fp32, tunable, waves
+from tilebook.tiles import (
+    Space,
+    Tiling,
+    ceil_div,
+    chip,
+    from_fp32,
+    merge_tiles,
+    round_up,
+    split_rows,
+    to_fp32,
+    tunable,
+    waves,
+)
 
 from .cross_entropy import classes_last
 
@@ -28,6 +40,7 @@ def cross_entropy_backward_kernel(
     """The softmax is made again from the kept columns, so each logit is read once and its gradient written once."""
     (rows, classes), width = logits.shape, tiling.tile_columns
     pypto.set_vec_tile_shapes(tiling.tile_rows, width)
+    merge_tiles(tiling.merge)
     pypto.experimental.set_operation_options(combine_axis=True)  # use a column without widening it first
 
     for row in pypto.loop(0, rows, tiling.rows, name="rows", idx_name="row"):
@@ -67,17 +80,18 @@ def choose_backward_tiling(rows: int, classes: int, dtype: torch.dtype) -> Space
 
     def tiling(most: int) -> Tiling:
         run = ceil_div(pieces, ceil_div(pieces, most))  # equal runs, so that none is nearly empty
-        return Tiling(rows=height, columns=run * width, tile_rows=height, tile_columns=width, merge=1)
+        runs = most // run if run == pieces else 1  # one above another, where a whole row of tiles is short
+        return Tiling(rows=runs * height, columns=run * width, tile_rows=height, tile_columns=width, merge=runs)
 
     def cost(t: Tiling) -> int:
-        """In tiles. A task and its columns cost three beyond the work."""
-        return waves(ceil_div(rows, t.rows) * ceil_div(classes, t.columns)) * (t.columns // width + 3)
+        """In tiles. Beyond its work, a task costs one, and the columns of each run cost three."""
+        return waves(ceil_div(rows, t.rows) * ceil_div(classes, t.columns)) * (t.merge * (t.columns // width + 3) + 1)
 
     return Space(
         rule=min(map(tiling, (6, 16, 28)), key=cost),  # three sizes only, as each is a compile
         others=sorted(dict.fromkeys(map(tiling, range(1, 33))), key=cost),
         fits=lambda t: t.tile_rows * t.tile_columns <= elements and t.columns % t.tile_columns == 0,
-        small=tiling(2),
+        small=tiling(3),
     )
 
 

@@ -68,7 +68,9 @@ def test_a_class_that_does_not_exist_is_named_by_all_its_axes():
 @pytest.mark.parametrize("further", [(), (40,)])
 @pytest.mark.parametrize("wrong", [5, -1, 2**32 + 1])
 def test_where_targets_cannot_be_checked_a_wrong_one_gives_nan(monkeypatch, further, wrong):
-    monkeypatch.setattr(CROSS_ENTROPY, "check_values", None)  # as on a chip
+    monkeypatch.setitem(
+        CROSS_ENTROPY.check_values.__globals__, "require_indices", lambda *_, **__: None
+    )  # as on a chip
     logits, target = torch.zeros(2, 5, *further, requires_grad=True), torch.zeros(2, *further).long()
     target[1] = wrong
     loss = ops.cross_entropy(logits, target, reduction="none")
