@@ -11,7 +11,7 @@ from tilebook import ops
 from tilebook.check import runner
 from tilebook.contract import catalog
 from tilebook.contract.operator import Case
-from tilebook.errors import ArgumentError, DtypeError, UnsupportedError
+from tilebook.errors import ArgumentError, DtypeError
 from tilebook.runtime.estimate import copied_bytes
 from tilebook.tiling import chip
 
@@ -42,6 +42,17 @@ def test_any_shape_and_form_with_its_gradients(shape, interleaved, per_batch, da
     assert (row["problem"], row["notes"]) == (None, [])
 
 
+@pytest.mark.parametrize("dim", [640, 642, 20_000])
+def test_wide_heads(dim):
+    arguments = ROPE.arguments(Case("wide", (1, 3, 2, dim), interleaved=True), torch.float32)
+    torch.testing.assert_close(ops.rope(*arguments), ROPE.reference(*arguments))
+
+
+def test_the_columns_with_no_angle_are_whole_in_the_device_code():
+    case = Case("many_heads", (1, 2, 12, 192), kv_heads=1, pairs=32, check_gradients=False)
+    assert runner.check(ROPE, case, torch.bfloat16, "sim", torch.device("cpu"))["problem"] is None
+
+
 def test_a_gradient_for_k_alone_and_for_the_tables():
     q, k, cos, sin, _ = ROPE.arguments(Case("small", (2, 5, 2, 8)), torch.float32)
     leaves = k.requires_grad_(), cos.requires_grad_()
@@ -70,7 +81,6 @@ def test_a_call_that_is_too_large_for_one_launch(monkeypatch, per_batch):
         ({"cos": torch.ones(5, 3, 4)}, ArgumentError, "cos: expected shape"),
         ({"cos": torch.ones(3, 4).half()}, DtypeError, "cos"),
         ({"sin": torch.ones(3, 2)}, ArgumentError, r"sin: expected shape \[3, 4\]"),
-        (dict.fromkeys("qk", torch.ones(2, 3, 1, 20_000)), UnsupportedError, "does not fit"),
     ],
 )
 def test_what_it_refuses(change, error, message):

@@ -7,7 +7,7 @@ from tilebook.tiles import from_fp32, round_up, to_fp32, unrolled_loop
 
 from .. import rope as plain
 from .interleaved import turn_neighbours
-from .tiling import Form, RopeTiling, as_launches
+from .tiling import WIDEST_HEAD, Form, RopeTiling, as_launches
 
 MATRIX = [pypto.DYNAMIC, pypto.STATIC]  # a row for each token, with its heads side by side
 
@@ -81,7 +81,7 @@ def launch(
     sin: torch.Tensor,
     interleaved: bool,
 ) -> None:
-    if cos.numel() == 0:
+    if cos.numel() == 0 or q.shape[3] > WIDEST_HEAD:
         return plain.launch(q_out, k_out, q, k, cos, sin, interleaved)
     for matrices, form, tiling in as_launches(q, k, q_out, k_out, cos, sin, interleaved):
         q_and_k_kernel(*matrices, form, tiling)

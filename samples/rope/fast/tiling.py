@@ -5,10 +5,12 @@ from collections.abc import Iterator
 
 import torch
 
-from tilebook.tiles import Space, UnsupportedError, as_rows, ceil_div, chip, split_rows, tunable, waves
+from tilebook.tiles import Space, as_rows, ceil_div, chip, split_rows, tunable, waves
 
 TASK_TOKENS = 20  # what a task and its instructions cost whatever their size, in tokens' worth of work
 TILE_COLUMNS = 256  # at least, so that a load takes 512 bytes or more from each token's row
+MOST_COLUMNS = 2040  # of a slice of any wider tile, the chip computes only the first 64 columns
+WIDEST_HEAD = 640  # that fits the buffer in either pairing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,13 +36,11 @@ def choose_tiling(sequences: int, positions: int, dim: int, interleaved: bool, d
         # EDIT: the bytes that are live. For each element: its load, and in fp32 itself and its result. For each
         # column of one head: the two half-width tables, two products, and the transposed copies.
         for_each_head, once = dim * (dtype.itemsize + 4 + 4), dim * (4 + 4 + 16 * interleaved)
-        return min((chip.UB_SAFE_BYTES // tokens - once) // for_each_head, 32)
+        return min((chip.UB_SAFE_BYTES // tokens - once) // for_each_head, 32 if dim <= 64 else MOST_COLUMNS // dim)
 
     # A transposed block has a column for each token, and those come in eights.
     sizes = (8, 16, 24, 32) if interleaved else (1, 2, 4, 8, 12, 16, 20, 24, 28, 32, 36, 44)
     tilings = [RopeTiling(tokens=tokens, tile_heads=most_heads(tokens)) for tokens in sizes if most_heads(tokens) > 0]
-    if not tilings:
-        raise UnsupportedError(f"rope: a head of {dim:,} columns does not fit a core's buffer. Use smaller heads.")
 
     # Each tiling is a compile, so the rule has three blocks at most. The chip transposes 16 tokens at a time.
     wide = [tiling for tiling in tilings if tiling.tile_heads * dim >= TILE_COLUMNS] or tilings
