@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -123,11 +122,8 @@ class Judge:
     @functools.cached_property
     def references(self) -> tuple[Tensor, ...]:
         named = {name: _as_fp64(value) for name, value in self.named.items()}
-        if "given_dtypes" in inspect.signature(self.operator.reference).parameters:
-            named["given_dtypes"] = {
-                name: value.dtype for name, value in self.named.items() if isinstance(value, Tensor)
-            }
-        return as_tuple(self.operator.reference(**named))
+        dtypes = {name: value.dtype for name, value in self.named.items() if isinstance(value, Tensor)}
+        return as_tuple(self.operator.run_reference(named, dtypes))
 
     @functools.cached_property
     def _peers(self) -> list[Tensor] | None:

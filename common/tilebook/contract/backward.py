@@ -108,9 +108,10 @@ def gradients_of(forward: Operator) -> Gradients | None:
         found = differentiate(outputs, [named[name] for name in grad_names], list(leaves.values()))
         return in_order(dict(zip(leaves, found or map(torch.zeros_like, leaves.values()), strict=True)), named)
 
-    def reference(**named: Any) -> tuple[Tensor, ...]:
+    def reference(given_dtypes: dict[str, torch.dtype] | None = None, **named: Any) -> tuple[Tensor, ...]:
         if declared.reference is None:
-            return by_autograd(forward.reference, **named)
+            dtypes = given_dtypes or {name: value.dtype for name, value in named.items() if isinstance(value, Tensor)}
+            return by_autograd(lambda **widened: forward.run_reference(widened, dtypes), **named)
         grads = [named[name] for name in grad_names if named[name].is_floating_point()]
         found = dict(zip(declared.of, as_tuple(declared.reference(*grads, *own(named).values())), strict=True))
         return in_order({name: found[name] for name in wanted(named)}, named)

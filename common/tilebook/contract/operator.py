@@ -97,7 +97,7 @@ class Operator:
     # It must not read any tensor's values, as its answer is cached.
     infer: Callable[..., Any]
     # The right answer. Floating-point tensors arrive as fp64. If it must round as they were, it can take the optional
-    # keyword `given_dtypes`, which the check fills with their dtypes by name.
+    # keyword `given_dtypes`, which is filled with their dtypes by name.
     reference: Callable[..., Any]
     # Says why an output is not close enough to the reference, or returns None. Or one such function for each output.
     bound: Bound | Sequence[Bound]
@@ -159,6 +159,11 @@ class Operator:
 
     def named(self, arguments: Arguments) -> dict[str, Any]:
         return dict(zip(self.parameters, arguments, strict=True))
+
+    def run_reference(self, widened: dict[str, Any], given_dtypes: dict[str, torch.dtype]) -> Any:
+        """The reference on `widened` arguments. It is told the dtypes that they came in, if it asks."""
+        asks = "given_dtypes" in inspect.signature(self.reference).parameters
+        return self.reference(**widened, **({"given_dtypes": given_dtypes} if asks else {}))
 
     def output_names(self, count: int) -> Sequence[str]:
         return self.outputs or (["out"] if count == 1 else [f"output {index}" for index in range(count)])

@@ -130,7 +130,9 @@ def _through_reference(
             # A node of its own for each argument, or a tensor that is passed twice would be counted four times.
             keep_history = higher_order and wide[index].requires_grad
             wide[index] = wide[index].view_as(wide[index]) if keep_history else wide[index].detach().requires_grad_()
-        outputs = as_tuple(operator.reference(**operator.named(tuple(wide))))
+        # A reference that rounds on the way must do so here too, or it is another function than the kernel's.
+        dtypes = {name: value.dtype for name, value in operator.named(arguments).items() if isinstance(value, Tensor)}
+        outputs = as_tuple(operator.run_reference(operator.named(tuple(wide)), dtypes))
     found = differentiate(outputs, grads, [wide[index] for index in wanted], higher_order)
     if found is None:
         raise UnsupportedError(
