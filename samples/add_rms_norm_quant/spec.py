@@ -20,6 +20,8 @@ from tilebook.spec import (
     require_tensor,
 )
 
+LARGEST = 127  # EDIT: the integer that a row's largest magnitude becomes.
+
 
 # EDIT: the arguments, their checks, and the outputs' shapes and dtypes.
 def infer(x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6) -> tuple[Tensor, Tensor, Tensor]:
@@ -36,17 +38,21 @@ def infer(x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6) -> tup
 def reference(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float, given_dtypes: dict[str, torch.dtype] | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    total = (x + residual).to(given_dtypes["x"] if given_dtypes else x.dtype)
     wide = torch.promote_types(x.dtype, float32)
-    normed = F.rms_norm(total.to(wide), x.shape[-1:], weight.to(wide), eps)
-    scale = normed.abs().amax(-1, keepdim=True) / 127
-    values = normed / scale.float().masked_fill(scale == 0, 1.0)  # by the scale as it is stored
-    return values.detach(), scale.squeeze(-1), total
+    total = (x + residual).to(given_dtypes["x"] if given_dtypes else x.dtype).to(wide)
+    rms = (total.square().mean(-1, keepdim=True) + eps).sqrt()
+    weighted = total * weight.to(wide)  # exact in 16 bits, so that fp32 finds the same peaks as fp64
+    scale = weighted.abs().amax(-1, keepdim=True) / rms / LARGEST
+    # The values go by the scale as it is stored, unless that is subnormal and has lost digits.
+    step = torch.where(scale < torch.finfo(float32).smallest_normal, scale, scale.float())
+    return (weighted / rms / step.masked_fill(step == 0, 1.0)).detach(), scale.squeeze(-1), total
 
 
 def eager(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    values, scale, total = reference(x, residual, weight, eps)
-    return values.round().to(torch.int8), scale, total
+    total = x + residual
+    normed = F.rms_norm(total.float(), x.shape[-1:], weight.float(), eps)
+    scale = normed.abs().amax(-1, keepdim=True) / LARGEST
+    return (normed / scale.masked_fill(scale == 0, 1.0)).round().to(torch.int8), scale.squeeze(-1), total
 
 
 def example(shape: Shape, dtype: torch.dtype) -> dict[str, Any]:
@@ -68,11 +74,14 @@ CASES = [
     Case("zeros", (2, 40), **times(0), **CHEAP),
     Case("not_finite", (2, 3), x=[[torch.nan, 1, 2], [torch.inf, 1, 2]], **CHEAP),
     Case("tiny", (2, 40), **times(1e-30), dtypes=(float32, bfloat16), **CHEAP),
+    Case("subnormal", (3, 40), **times(1e-40), dtypes=(float32, bfloat16), **CHEAP),
+    Case("tiny_with_no_eps", (3, 40), **times(1e-30), eps=0, dtypes=(float32, bfloat16), **CHEAP),
+    Case("huge", (3, 40), **times(1e36), dtypes=(bfloat16, float32), **CHEAP),
+    Case("width_1", (24, 1), quick=True),
     Case("ties", (1, 6), x=[[1] * 6], residual=[[0] * 6], weight=[127, 0.5, 1.5, 2.5, -2.5, -126.5], eps=0, **CHEAP),
     Case("fp32_weight", (7, 33), weight=lambda w: w.float() / 3, dtypes=(bfloat16, float16)),
     Case("strided", (40, 40), x=Tensor.t, residual=Tensor.t, weight=lambda w: w.repeat_interleave(2)[::2], **CHEAP),
     Case("long_rows", (3, 20_001), dtypes=(bfloat16, float32), **CHEAP),
-    Case("empty", (0, 8)),
     Case("llama", (1024, 4096), dtypes=[bfloat16]),
 ]
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 pytest.importorskip("pypto")
@@ -57,6 +57,33 @@ def test_the_residual_streams_gradient_passes_through():
     with pytest.warns(UserWarning, match="reference"):
         ops.add_rms_norm_quant(x, torch.randn(3, 8), torch.ones(8))[2].backward(grad)
     assert torch.equal(x.grad, grad)
+
+
+@pytest.mark.filterwarnings("ignore:.*no backward kernel")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_scales_gradient_goes_to_the_peak_of_the_rounded_sum(dtype):
+    """In some rows the unrounded sum peaks in another column, whose weight would get the whole row's gradient."""
+    x, residual, weight = (each.to(dtype) for each in (*torch.randn(2, 128, 4095), torch.rand(4095) / 64 + 1))
+    x[:, :9], upstream = 8, torch.randn(128)
+    residual[:, :9] /= 64
+    ops.add_rms_norm_quant(x, residual, weight.requires_grad_())[1].backward(upstream)
+
+    total, exact = (x + residual).double(), weight.detach().double().requires_grad_()
+    ((total * exact).abs().amax(-1) / (total.square().mean(-1) + 1e-6).sqrt() / 127).backward(upstream.double())
+    torch.testing.assert_close(weight.grad.double(), exact.grad, rtol=torch.finfo(dtype).eps, atol=1e-7)
+
+
+@settings(max_examples=15)
+@given(st.integers(-149, 120), st.sampled_from([0, 1e-12, 1e-6]), st.sampled_from([2.0**-20, 1, 2.0**30]))
+@example(-133, 1e-6, 1)
+@example(-149, 1e-6, 2.0**-20)
+@example(120, 0, 2.0**30)
+def test_the_values_are_the_same_at_any_magnitude(power, eps, weight):
+    x = torch.tensor([-40.0, 10, 1, 0, 30]).double() * 2.0**power
+    values, scale, _ = ops.add_rms_norm_quant(x.float(), torch.zeros(5), torch.full([5], float(weight)), eps)
+    assert values.tolist() == [-127, 32, 3, 0, 95]
+    wanted = x.abs().max() * weight / (x.square().mean() + eps).sqrt() / 127
+    assert scale.item() == pytest.approx(wanted.item(), rel=1e-5, abs=2.0**-149)
 
 
 @pytest.mark.parametrize(
