@@ -11,7 +11,15 @@ from tilebook.contract.arguments import (
     require_number,
     require_tensor,
 )
-from tilebook.contract.bounds import any_order_among_ties, cancelling, exact, last_place, like_pytorch, nearest_integer
+from tilebook.contract.bounds import (
+    any_order_among_ties,
+    cancelling,
+    exact,
+    last_place,
+    like_pytorch,
+    nearest_integer,
+    ulps,
+)
 from tilebook.contract.dtypes import FLOATS, FP8, INTEGERS
 from tilebook.contract.operator import Backward, Case, Operator, Shape
 from tilebook.contract.outputs import output_like
@@ -23,5 +31,5 @@ __all__ = [
     "FLOATS", "FP8", "INTEGERS", "ArgumentError", "Backward", "Case", "Comparison", "Operator", "Shape", "Sharding",
     "any_order_among_ties", "cancelling", "exact", "last_place", "like_pytorch", "nearest_integer", "output_like",
     "require_choice", "require_dim", "require_dtype", "require_indices", "require_int", "require_like",
-    "require_not_negative", "require_number", "require_tensor", "ulp",
+    "require_not_negative", "require_number", "require_tensor", "ulp", "ulps",
 ]  # fmt: skip

@@ -9,7 +9,7 @@ from tilebook.check.verify import verify
 from tilebook.contract.dtypes import FLOATS, parse_dtype, parse_shape, shape_name
 from tilebook.errors import SetupError
 from tilebook.runtime import call
-from tilebook.spec import Comparison, Operator, exact, last_place, like_pytorch, ulp
+from tilebook.spec import Comparison, Operator, exact, last_place, like_pytorch, ulp, ulps
 
 
 def compare(got, reference, peer=None):
@@ -29,6 +29,22 @@ def test_an_ulp_is_the_gap_to_the_next_value(value, dtype):
 def test_the_edge_of_the_bound(dtype, near, far):
     assert last_place(compare(torch.tensor([1 + near], dtype=dtype), [1])) is None
     assert last_place(compare(torch.tensor([1 + far], dtype=dtype), [1]))
+
+
+@given(st.floats(1e-3, 6e4), st.sampled_from(FLOATS), st.integers(0, 5))
+def test_ulps_counts_steps_from_the_rounded_reference(value, dtype, n):
+    got = wanted = torch.tensor([value]).to(dtype)
+    while got.double() - wanted.double() <= n * ulp(wanted, dtype):
+        assert ulps(n)(compare(got, wanted)) is None
+        got = torch.nextafter(got, got.new_tensor(torch.inf))
+    assert f"beyond {n} ULP" in ulps(n)(compare(got, wanted))
+    assert (ulps(n, fp32=n + 2)(compare(got, wanted)) is None) == (dtype == torch.float32)
+
+
+@pytest.mark.parametrize("n", [-1, float("nan"), float("inf"), "2", None])
+def test_ulps_takes_only_a_count(n):
+    with pytest.raises(SetupError, match="numbers of 0 or more"):
+        ulps(n)
 
 
 def test_cancelling_is_suggested_only_where_it_would_pass_and_pytorch_fails_too():

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tilebook.contract.backward import Gradients
+from tilebook.contract.bounds import way_out
 from tilebook.contract.operator import Arguments, Operator, as_tuple
 from tilebook.contract.precision import Comparison
 from tilebook.errors import SetupError
@@ -102,7 +104,9 @@ class Judge:
             if len(attempts) > 1 and name not in self.operator.changes:
                 kept_prefill = [_bits(a.results[index]) == _pattern(a.prefill, c.got) for a in attempts]
                 found = c.everywhere(~(kept_prefill[0] & kept_prefill[1]), "nothing was written")
-            found = found or c.special_values() or bound(c)
+            found = found or c.special_values()
+            if not found and (found := bound(c)):
+                found += self._went_to_a_copy(name, c) or way_out(c, bound)
             again = self._comparison(last, index, names)
             if not found and not same_bits(c.got, again.got):
                 found = again.special_values() or bound(again)
@@ -127,9 +131,25 @@ class Judge:
 
     @functools.cached_property
     def _peers(self) -> list[Tensor] | None:
+        return self._eager(self.originals)
+
+    @functools.cached_property
+    def _widened_peers(self) -> list[Tensor] | None:
+        return self._eager([value.float() if _is_narrow(value) else value for value in self.originals])
+
+    def _peer(self, index: int, dtype: torch.dtype) -> Tensor | None:
+        """A reference is written for fp64. Among mixed dtypes it would do parts of an fp32 result in 16 bits."""
+        spec = self.operator.forward if isinstance(self.operator, Gradients) else self.operator
+        given = [self.named[name] for name in spec.parameters if isinstance(self.named[name], Tensor)]
+        is_mixed = any(map(_is_narrow, given)) and any(value.dtype == torch.float32 and value.dim() for value in given)
+        is_widened = spec.eager is spec.reference and is_mixed and dtype == torch.float32
+        peers = self._widened_peers if is_widened else self._peers
+        return peers[index] if peers and index < len(peers) else None
+
+    def _eager(self, arguments: Sequence[Any]) -> list[Tensor] | None:
         operator = self.operator
         try:
-            outputs = as_tuple(operator.eager(**operator.named(tuple(self.originals))))
+            outputs = as_tuple(operator.eager(**operator.named(tuple(arguments))))
         except RuntimeError as error:
             # PyTorch has no kernel for these dtypes. torch_npu says so with a plain RuntimeError.
             is_default = operator.eager is operator.reference or operator.is_backward
@@ -154,9 +174,17 @@ class Judge:
         got, reference = attempt.results[index], self.references[index]
         if self.operator.is_backward:  # where the derivative does not exist, frameworks and formulas differ
             got = torch.where(reference.isfinite(), got, reference.to(got.dtype))
-        peer = self._peers[index] if self._peers and index < len(self._peers) else None
-        everything = (dict(zip(names, tensors, strict=True)) for tensors in (attempt.results, self.references))
-        return Comparison(got, reference, peer, self.named, *everything)
+        outputs, references = (dict(zip(names, each, strict=True)) for each in (attempt.results, self.references))
+        before = self.named[names[index]] if index >= len(names) - len(self.operator.changes) else None
+        return Comparison(got, reference, self._peer(index, got.dtype), self.named, outputs, references, before)
+
+    def _went_to_a_copy(self, name: str, c: Comparison) -> str:
+        if c.before is None or self.operator.named(self.arguments)[name].is_contiguous():
+            return ""
+        advice = (
+            f"\n`{name}` is strided, and is as it was. If the kernel wrote to a .contiguous() copy, copy that back."
+        )
+        return advice if same_bits(c.got, c.before) else ""
 
     def _changed_input(self) -> str | None:
         for name, value, original in zip(self.operator.parameters, self.arguments, self.originals, strict=True):
@@ -175,6 +203,10 @@ def _bits(tensor: Tensor) -> Tensor:
 
 def _pattern(byte: int, tensor: Tensor) -> int:
     return int.from_bytes(bytes([byte]) * tensor.element_size(), "little", signed=tensor.element_size() > 1)
+
+
+def _is_narrow(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.element_size() < 4
 
 
 def _as_fp64(value: Any) -> Any:

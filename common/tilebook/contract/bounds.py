@@ -1,16 +1,21 @@
 """The ready-made bounds. Each says why an output is not close enough to the reference, or returns None."""
 
+import dataclasses
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from tilebook.contract.precision import Comparison, ulp
+from tilebook.contract.dtypes import dtype_name
+from tilebook.contract.precision import FLUSH_BELOW, Comparison, ulp
+from tilebook.errors import SetupError
 
 Bound = Callable[[Comparison], str | None]
 
 FP32_RELATIVE = 2e-5
 _ENOUGH_FOR_STATISTICS = 64  # elements
+_ROUNDING = 4 * torch.finfo(torch.float32).eps  # what a few operations in fp32 do to a value that they carry along
 
 
 def last_place(c: Comparison) -> str | None:
@@ -22,7 +27,21 @@ def last_place(c: Comparison) -> str | None:
     problem = c.within(allowed, name)
     if problem and c.peer is not None and not cancelling()(c) and (c.error(c.peer, c.rounded) > allowed).any():
         problem += ". PyTorch misses this bound too: if the formula's terms cancel, use bound=cancelling()"
-    return problem
+    return problem or _missed_change(c, c.rounded) or _lost_change(c)
+
+
+def ulps(n: float, *, fp32: float | None = None) -> Bound:
+    """`n` ULP of the rounded reference, in the output's dtype. If `fp32` is given, an fp32 output gets that many."""
+    for count in n, 0 if fp32 is None else fp32:
+        if not (isinstance(count, int | float) and 0 <= count < math.inf):
+            raise SetupError(f"ulps() takes numbers of 0 or more, as in bound=ulps(1, fp32=4), got {count!r}.")
+
+    def bound(c: Comparison) -> str | None:
+        count = fp32 if fp32 is not None and c.dtype == torch.float32 else n
+        gap = ulp(c.rounded, c.dtype) if c.dtype.is_floating_point else 1.0
+        return c.within(count * gap, f"{count:g} ULP") or _lost_change(c)
+
+    return bound
 
 
 def exact(c: Comparison) -> str | None:
@@ -43,9 +62,38 @@ def cancelling(size: Callable[[Comparison], Tensor] | None = None) -> Bound:
             return None
         terms = (size(c) if size else c.reference).double().abs().nan_to_num(0.0, 0.0)
         terms = terms if size else terms.amax(-1, keepdim=True)
-        return c.within(ulp(c.rounded, c.dtype) + FP32_RELATIVE * terms, "1 ULP plus 2e-5 of its terms")
+        problem = c.within(ulp(c.rounded, c.dtype) + FP32_RELATIVE * terms, "1 ULP plus 2e-5 of its terms")
+        return problem or _missed_change(c, terms, are_its_own=bool(size)) or _lost_change(c)
 
     return bound
+
+
+def _missed_change(c: Comparison, terms: Tensor, are_its_own: bool = False) -> str | None:
+    """A share of the whole value would hide a small change in place. So only the change gets 2e-5, the rest rounding.
+
+    The change may cancel too. The largest in the row stands in for its terms, unless the spec has counted more.
+    """
+    if c.before is None or not c.got.numel() or not c.dtype.is_floating_point:
+        return None
+    terms, before = terms.abs().nan_to_num(0.0, 0.0), c.before.double()
+    change = (c.reference - before).abs().nan_to_num(math.inf, math.inf).where(c.rounded.isfinite(), 0.0)
+    change = change.amax(-1, keepdim=True)
+    if are_its_own:
+        change = torch.maximum(change, (terms - before.abs()).nan_to_num(0.0))
+    allowed = ulp(c.rounded, c.dtype) + _ROUNDING * terms + FP32_RELATIVE * change
+    problem = c.within(allowed, "rounding plus 2e-5 of its change")
+    return problem and f"{problem}. Look for a small term that is missing. If it is only rounded often, use ulps(n)"
+
+
+def _lost_change(c: Comparison) -> str | None:
+    """In 16 bits a whole update may be a single ULP, which a kernel that does nothing would be allowed."""
+    if c.before is None or c.got.element_size() > 2 or not c.dtype.is_floating_point:
+        return None
+    moves = (c.rounded != c.before) & c.rounded.isfinite() & (c.rounded.abs() >= FLUSH_BELOW)
+    stayed = moves & (c.got == c.before)
+    if stayed.sum() < max(8, int(moves.sum()) / 2):  # a few may lie near a tie
+        return None
+    return f"{c.everywhere(~stayed, 'the change is lost')}. Compute in fp32, and round once"
 
 
 def like_pytorch(c: Comparison) -> str | None:
@@ -113,6 +161,25 @@ def any_order_among_ties(scores: Callable[[Comparison], Tensor]) -> Bound:
 def like_a_gradient(c: Comparison) -> str | None:
     """Right but for cancellation, or else as good as PyTorch's own gradient, which may rightly be all noise."""
     return cancelling()(c) and _as_good_as_pytorch(c)
+
+
+def way_out(c: Comparison, bound: Bound) -> str:
+    """To add to a failure. If PyTorch's own result is no closer and fails too, the bound or the case may be wrong."""
+    if c.peer is None or c.peer.shape != c.got.shape or not c.dtype.is_floating_point or not c.got.numel():
+        return ""
+    peer = c.peer.to(c.dtype)
+    ours, theirs = (float(c.error(each, c.reference).nan_to_num(math.inf, math.inf).max()) for each in (c.got, peer))
+    if ours > theirs or not bound(dataclasses.replace(c, got=peer)):
+        return ""
+    looser = {"cancelling()": cancelling(), "like_pytorch": like_pytorch}
+    if passing := [name for name, other in looser.items() if not other(c)]:
+        advice = f"If that is close enough, the spec can give it the bound {' or '.join(passing)}, which it passes."
+    else:
+        advice = (
+            "If its terms cancel, give cancelling(size) the sum of their magnitudes. If not, the formula loses this "
+            f"case in {dtype_name(c.dtype)}: compute it in a steadier form, or change the case."
+        )
+    return f"\nPyTorch's result fails too, and is no closer: {theirs:.2g} off, against {ours:.2g}. {advice}"
 
 
 def _rms(values: Tensor) -> float:

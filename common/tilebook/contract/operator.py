@@ -114,6 +114,9 @@ class Operator:
     outputs: Sequence[str] = ()
     # The arguments that it writes in place. `reference` and `eager` give their new values after the outputs.
     changes: Sequence[str] = ()
+    # The `float | Tensor` arguments that are new on every call. torch.compile would make a graph for each float, so
+    # under it they arrive as 0-d fp64 tensors on the CPU.
+    varying: Sequence[str] = ()
     # A Backward for kernels, or a function: backward(*grad_outputs, *outputs, *arguments) gives a tuple with a
     # gradient, or None, for each argument. Without either, gradients come from differentiating `reference` in fp32.
     backward: Backward | Callable[..., Any] | None = None
@@ -135,8 +138,9 @@ class Operator:
     def __post_init__(self) -> None:
         if self.eager is None:
             self.eager = self.reference
-        if unknown := set(self.changes) - set(self.parameters):
-            raise SetupError(f"`changes` names {min(unknown)!r}, which is none of {', '.join(self.parameters)}.")
+        for field, names in ("changes", self.changes), ("varying", self.varying):
+            if unknown := set(names) - set(self.parameters):
+                raise SetupError(f"`{field}` names {min(unknown)!r}, which is none of {', '.join(self.parameters)}.")
         if self.autocast not in (None, *(rules := typing.get_args(Autocast))):
             raise SetupError(f"`autocast` is {self.autocast!r}, which is none of {', '.join(rules)}.")
         self.changed_places = tuple(map(self.parameters.index, self.changes))

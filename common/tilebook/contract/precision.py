@@ -29,6 +29,7 @@ class Comparison:
     # Every output of the kernel and of the reference, by name.
     outputs: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
     references: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
+    before: torch.Tensor | None = None  # for an argument that is changed in place, what it held
 
     @property
     def dtype(self) -> torch.dtype:

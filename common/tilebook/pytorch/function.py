@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from tilebook.contract.operator import Arguments, Launch, Operator
 from tilebook.environment.torch_private import in_autocast, without_autocast
 from tilebook.errors import TilebookError
-from tilebook.pytorch import autocast, library
+from tilebook.pytorch import autocast, library, schema
 from tilebook.pytorch.binding import binder
 from tilebook.pytorch.screening import refuse_gradients
 from tilebook.pytorch.shortcut import needs_dispatcher
@@ -21,6 +21,7 @@ from tilebook.runtime.call import call
 
 def make_function(operator: Operator, name: str, kernel_map: Mapping[str, Launch] | None = None) -> Callable[..., Any]:
     """Register torch.ops.tilebook.<name> and return a function for it, with the signature of the spec's `infer`."""
+    varying = schema.varying_places(operator)
     plain_op, autograd = library.register(operator, name, kernel_map)
     bind = binder(operator, keyword_only=True)
     cast = autocast.RULES.get(operator.autocast)
@@ -55,7 +56,7 @@ def make_function(operator: Operator, name: str, kernel_map: Mapping[str, Launch
         if is_dynamo_compiling():
             if operator.changes and torch.is_grad_enabled():
                 refuse_gradients(operator, arguments)
-            return op(*arguments)
+            return op(*_as_tensors(arguments, varying))
         try:
             return op(*arguments)
         except (RuntimeError, TypeError) as error:
@@ -77,6 +78,15 @@ def make_function(operator: Operator, name: str, kernel_map: Mapping[str, Launch
     function.__doc__ = operator.infer.__doc__ or inspect.getdoc(inspect.getmodule(operator.infer))
     vars(function).update(__signature__=operator.signature, operator=operator, op=plain_op)
     return function
+
+
+def _as_tensors(arguments: Arguments, places: tuple[int, ...]) -> Arguments:
+    """torch.compile keeps a float symbolic only in arithmetic with a tensor, and not in torch.tensor or torch.full."""
+    values = list(arguments)
+    for place in places:
+        if isinstance(values[place], float):
+            values[place] = torch.ones((), dtype=torch.float64, device="cpu") * values[place]
+    return tuple(values)
 
 
 def _with_device(arguments: Arguments, place: int) -> Arguments:

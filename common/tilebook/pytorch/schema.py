@@ -44,6 +44,16 @@ def parameter_types(operator: Operator) -> dict[str, tuple[str, ...]]:
     return found
 
 
+def varying_places(operator: Operator) -> tuple[int, ...]:
+    kinds = parameter_types(operator)
+    for name in operator.varying:
+        if len(kinds[name]) < 2:
+            raise SetupError(
+                f"{operator.folder / 'spec.py'}: `varying` names {name!r}, so annotate that as `float | Tensor`."
+            )
+    return tuple(map(operator.parameters.index, operator.varying))
+
+
 def schemas(operator: Operator) -> dict[tuple[str, ...], str]:
     """The schema, less its name, for each choice of parameter types. The first has numbers wherever it may."""
     parameters = operator.signature.parameters.values()

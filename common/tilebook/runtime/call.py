@@ -15,7 +15,7 @@ from tilebook.contract.operator import Arguments, Launch, Operator, as_tuple
 from tilebook.environment.imports import STAND_IN_VERSION
 from tilebook.environment.torch_private import profiling
 from tilebook.errors import UnsupportedError
-from tilebook.runtime import backend_for, is_cuda, limits, record
+from tilebook.runtime import backend_for, is_cuda, limits, record, write_back
 from tilebook.runtime.backend import Backend
 from tilebook.runtime.layout import Layout
 
@@ -115,7 +115,7 @@ def launch(
         if first.is_meta:
             return
         raise UnsupportedError(f"{operator.name} has no kernel for {first.device}. Use an NPU, CUDA or CPU tensor.")
-    kernel = kernel or catalog.launcher(operator, backend.cuda)
+    is_the_samples, kernel = kernel is None, kernel or catalog.launcher(operator, backend.cuda)
     has_work = first.numel() or any(output.numel() for output in outputs)
     if operator.check_values and first.is_cpu:
         operator.check_values(**operator.named(arguments))
@@ -124,6 +124,9 @@ def launch(
         changed = [arguments[place] for place in operator.changed_places]
         has_work = has_work or any(tensor.numel() for tensor in changed)
         torch.autograd.graph.increment_version(changed)  # so that autograd notices a write to a tensor that it saved
+        if has_work and not mode:  # a check names its mode, and must see the launch as it is
+            # Triton's kernels can be switched off only for all threads at once.
+            kernel = write_back.guarded(operator, kernel, (*outputs, *arguments), is_the_samples and not backend.cuda)
     if record.trackers or profiling():
         with record.recording(operator.name, first.device, outputs):
             if has_work:

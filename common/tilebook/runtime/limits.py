@@ -26,7 +26,7 @@ def rehearse(operator: Operator, outputs: Sequence[Tensor], arguments: Arguments
     """Run the launch on tensors with no memory, and with no kernel, for the sake of what it refuses."""
     if not any(tensor.numel() for tensor in (*outputs, *(arguments[place] for place in operator.changed_places))):
         return  # there will be no launch
-    backend, values = backend_for("emu"), [_on_meta(value) for value in (*outputs, *arguments)]
+    backend, values = backend_for("emu"), [on_meta(value) for value in (*outputs, *arguments)]
     launch = catalog.launcher(operator, False)
     with backend.kernels_off() as calls:
         try:
@@ -44,7 +44,7 @@ def rehearse(operator: Operator, outputs: Sequence[Tensor], arguments: Arguments
                 )
 
 
-def _on_meta(value: Any) -> Any:
+def on_meta(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
