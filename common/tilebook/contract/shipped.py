@@ -7,6 +7,7 @@ from tilebook.contract import catalog
 # Each sample, with its operators. They take their names in tilebook.ops first, so that no copy of a sample can.
 SAMPLES = {
     "activation": ("silu", "gelu", "swiglu", "geglu"),
+    "adamw": ("adamw",),
     "add_rms_norm_quant": ("add_rms_norm_quant",),
     "attention": ("attention",),
     "cross_entropy": ("cross_entropy",),
