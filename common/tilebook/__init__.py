@@ -1,6 +1,7 @@
 """Worked Ascend NPU operators in the PyPTO tile DSL, and the tools that check and tune them.
 
 Importing this package loads neither torch nor pypto, so that `tilebook doctor` works where they are broken.
+PYTEST_DONT_REWRITE keeps pytest, which sees our plugin, from warning that it was imported too early.
 """
 
 import sys

@@ -38,3 +38,5 @@ def test_check_and_new_work_from_the_wheel(host, checkout):
     assert done.returncode == 0, done.text
     assert "1 of 1 samples" in done.stdout
     assert package_files() == before
+    collected = host.run("venv/bin/python", "-m", "pytest", "--tilebook", "mine", "--collect-only", "-q")
+    assert "mine/spec.py::mine-empty-" in collected.stdout, collected.text

@@ -35,8 +35,8 @@ def examine(judge: Judge, mode: str, at_length: bool, other_tilings: bool = True
     if verdict.passed and other_tilings and max(tensor.numel() for tensor in tensors) <= _SMALL_INPUT:
         for pick, described in _other_tilings(requests):
             other_mode = mode if at_length and pick is _production else backend.rehearsal
-            if other_mode and (problem := _try_tilings(judge, pick, other_mode, attempts[0])):
-                verdict.problem = f"with {described}: {problem}"
+            if other_mode and (other := _try_tilings(judge, pick, other_mode, attempts[0])) and other.problem:
+                verdict.problem, verdict.evidence = f"with {described}: {other.problem}", other.evidence
                 break
     return verdict, attempts[0]
 
@@ -96,10 +96,10 @@ def _other_tilings(requests: list[choice.Request]) -> Iterator[tuple[choice.Forc
             yield pick, f"{kind}, {' and '.join(dict.fromkeys(others))}"
 
 
-def _try_tilings(judge: Judge, pick: choice.Force, mode: str, usual: Attempt) -> str | None:
+def _try_tilings(judge: Judge, pick: choice.Force, mode: str, usual: Attempt) -> Verdict | None:
     try:
         with choice.forced(pick):
             attempt = judge.attempt(PREFILLS[0], mode=mode)
     except KernelError as error:
-        return str(error)
-    return None if all(map(same_bits, attempt.results, usual.results)) else judge.verdict(attempt).problem
+        return Verdict(str(error), {}, evidence=error)
+    return None if all(map(same_bits, attempt.results, usual.results)) else judge.verdict(attempt)

@@ -41,7 +41,8 @@ def check_plain_and_fast(judge: Judge, mode: str, extent: Extent, notes: set[str
     except Exception as error:
         if is_out_of_memory(error) or isinstance(error, UnsupportedError):
             raise
-        fast, also_done = Verdict(str(error) if isinstance(error, TilebookError) else traceback.format_exc(), {}), []
+        problem = str(error) if isinstance(error, TilebookError) else traceback.format_exc()
+        fast, also_done = Verdict(problem, {}, evidence=error), []
     # A plain kernel need only be right: where fast/ goes another way, its spills slow no call.
     replaced = any(not each.is_the_same for each in also_done)
     notes |= said_of_fast | {note for note in said if not (replaced and "spill" in note)}
@@ -101,9 +102,9 @@ def _check_passes(
         if backward.keeping:  # what it keeps is judged by the gradients that come of it
             _, kept, outputs, _ = judged(backward.keeping, arguments, once)
             if kept.problem:
-                return Verdict(f"launch_keeping: {kept.problem}", verdict.figures, verdict.outputs), done
+                return Verdict(f"launch_keeping: {kept.problem}", verdict.figures, verdict.outputs, kept.evidence), done
         last = judged(backward, backward.after(arguments, outputs), in_full).verdict
-    return Verdict(last.problem, verdict.figures, verdict.outputs + last.outputs), done
+    return Verdict(last.problem, verdict.figures, verdict.outputs + last.outputs, last.evidence), done
 
 
 def _has_gradients_to_check(

@@ -2,11 +2,13 @@
 
 import traceback
 import warnings
+from collections.abc import Callable
+from types import TracebackType
 
 import torch
 from torch import Tensor
 
-from tilebook.check import dry_run
+from tilebook.check import dry_run, follow_up
 from tilebook.check.inputs import CaseError, arguments_for, is_out_of_memory
 from tilebook.check.passes import Extent, check_plain_and_fast
 from tilebook.check.standard import StandardCase
@@ -34,22 +36,25 @@ def check(
     gradients: bool = True,
     compiled: bool = True,
     seen: set[object] | None = None,
+    on_failure: Callable[[str, TracebackType | None], None] | None = None,
 ) -> Row:
     """A wrong or broken kernel gives a failed row; bad usage or set-up raises.
 
     `model` adds what takes seconds: sim's modelled time, and a compile of the tiling that the largest calls use.
     Without `compiled`, a mode that has a quicker stand-in uses it, unless the case launches a kernel that is not in
-    `seen`. That set grows by the kernels that the mode itself has run.
+    `seen`. That set grows by the kernels that the mode itself has run. `on_failure` gets the problem, and the
+    place where a debugger should stop.
     """
     row: Row = {"op": operator.name, "case": case.name, "shape": list(case.shape), "dtype": dtype_name(dtype)}
     stand_in = backend_for(mode).rehearsal or mode
     used, kernels, gradients = mode if compiled else stand_in, None, gradients and case.check_gradients
-    verdict, notes = Verdict(None, {}), set[str]()
+    verdict, notes, named = Verdict(None, {}), set[str](), {}
     with warnings.catch_warnings(record=True) as caught:
         try:
             arguments = arguments_for(operator, case, dtype, device, used)
             row["shape"] = row["shape"] or next((list(v.shape) for v in arguments if isinstance(v, Tensor)), [])
             judge = Judge(operator, arguments, mode)
+            named = judge.named
             if stand_in != mode:
                 kernels = dry_run.kernels_of(judge, stand_in, gradients)
                 if seen is not None and (compiled or not kernels <= seen):
@@ -70,10 +75,12 @@ def check(
                 notes.add(f"refused: {error}")  # clearly, which is an operator's right
                 kernels = set()
             else:
-                verdict.problem = _problem(error, operator, case)
+                verdict.problem, verdict.evidence = _problem(error, operator, case), error
     if verdict.problem and isinstance(case, StandardCase):
         verdict.problem += f"\nThe check adds this case to every operator. {_STANDARD_WAYS_OUT}"
-    notes |= {f"warning: {w.message}" for w in caught if w.category.__module__.startswith("tilebook")}
+    if verdict.problem and on_failure:
+        on_failure(verdict.problem, follow_up.stop_of(verdict.evidence, operator.folder, named))
+    notes |= {_as_note(w) for w in caught if w.category.__module__.startswith("tilebook")}
     notes |= {f"in {used} only"} if used != mode and kernels != set() else set()
     row |= {"device_code": used == mode and bool(kernels)} if mode == "sim" else {}
     return row | {
@@ -84,6 +91,12 @@ def check(
         "problem": verdict.problem,
         "notes": sorted(notes),
     }
+
+
+def _as_note(warning: warnings.WarningMessage) -> str:
+    """A note's kind stands in brackets, as emu's own warnings have it."""
+    kind = warning.category.__name__.removesuffix("Warning").lower()
+    return f"warning: {warning.message}" + ("" if hasattr(warning.message, "kind") else f" [{kind}]")
 
 
 def _problem(error: Exception, operator: Operator, case: Case) -> str:

@@ -35,7 +35,10 @@ def checks(
     case_names = set(names) - {op.name for op in operators}
     operators = taking(operators, settings)
     known = {case.name: None for op in operators for case in cases_of(op) if case.runs_on(is_cuda(mode))}
-    if unknown := case_names - set(known):
+    timed = []
+    if everything and (case_names or mode == "sim"):  # large shapes get other tilings, and so other device code
+        timed = [one for op in operators if op.benchmarks for one in benchmarks(op, mode, settings=settings)]
+    if unknown := case_names - set(known) - {one.case.name for one in timed}:
         raise SetupError(f"No case is named {min(unknown)!r} in {mode} mode. The cases: {', '.join(known)}.")
     if shape is not None and case_names:
         raise SetupError("Give either a case or --shape, not both.")
@@ -51,16 +54,15 @@ def checks(
         for each in case.dtypes
         if wanted in (None, each)
     ]
+    checked = [(op, case.name, case.shape, each) for op, case, each in matching]
+    matching += [
+        Chosen(op, case, each)
+        for op, case, each in timed
+        if wanted in (None, each) and (not case_names or case.name in case_names)
+        if (op, case.name, case.shape, each) not in checked
+    ]
     if not matching:
         raise SetupError(f"No case runs in {dtype or 'any dtype'} in {mode} mode. See --list, or give a --shape.")
-    if everything and not case_names and mode == "sim":  # large shapes get other tilings, and so other device code
-        timed = [one for op in operators if op.benchmarks for one in benchmarks(op, mode, settings=settings)]
-        checked = [(op, case.name, case.shape, each) for op, case, each in matching]
-        return matching + [
-            one
-            for one in timed
-            if wanted in (None, one.dtype) and (one.operator, one.case.name, one.case.shape, one.dtype) not in checked
-        ]
     if everything or case_names:
         return matching
     return [one for one in matching if one.case.quick and one.dtype == (wanted or one.case.dtypes[0])] or matching

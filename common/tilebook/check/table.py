@@ -1,5 +1,6 @@
 """The precision table of one sample."""
 
+import re
 from collections.abc import Sequence
 
 from rich.console import Console
@@ -53,7 +54,7 @@ def show(console: Console, sample: str, rows: Sequence[Row], relative_errors: bo
                     figure(whole.get("time_us"), ".1f"),
                     figure(whole.get("peers_us", {}).get("torch_npu"), ".1f"),
                     verdict(part["passed"] and not is_blamed),
-                    "; ".join(note.partition(":")[0] for note in whole.get("notes", ())),
+                    "; ".join(dict.fromkeys(map(_kind, whole.get("notes", ())))),
                 )
             )
     console.print(report.table([*headings, "", ""], cells, left=5))
@@ -71,7 +72,14 @@ def show(console: Console, sample: str, rows: Sequence[Row], relative_errors: bo
     console.print(verdict(passed == len(rows)), total)
 
 
+def _kind(note: str) -> str:
+    found = re.search(r" \[([a-z _-]+)\]$", note, re.MULTILINE)
+    return note.partition(":")[0] + (f": {found[1]}" if found else "")
+
+
 def show_problems(console: Console, rows: Sequence[Row]) -> None:
     for row in rows:
         if not row["passed"]:
             console.print(verdict(False), f"{label(row)}: {row['problem']}")
+            if "repeat" in row:
+                console.print(f"Again: {row['repeat']}")

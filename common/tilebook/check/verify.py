@@ -31,6 +31,7 @@ class Verdict:
     problem: str | None
     figures: dict[str, float | None]  # the worst over the outputs
     outputs: list[Row] = dataclasses.field(default_factory=list)  # the name, figures and verdict of each
+    evidence: Exception | Comparison | None = None  # what the problem came from, for a debugger
 
     @property
     def passed(self) -> bool:
@@ -90,7 +91,7 @@ class Judge:
     def verdict(self, *attempts: Attempt) -> Verdict:
         first, last = attempts[0], attempts[-1]
         names, bounds = self._names_and_bounds(len(first.results))
-        problem = self._changed_input()
+        problem, evidence = self._changed_input(), None
         rows: list[Row] = []
         for name, got, reference in zip(names, first.results, self.references, strict=True):
             if reference.shape != got.shape:
@@ -114,6 +115,7 @@ class Judge:
                     found = found or "two runs gave different bits; sum in a fixed order, with no atomic adds"
             if found and not problem:
                 problem = f"{name}: {found}" if len(names) > 1 or self.operator.is_backward else found
+                evidence = c
             rows.append(
                 {"name": name, "dtype": c.dtype, "shape": list(c.got.shape), **c.figures(), "passed": not found}
             )
@@ -121,7 +123,7 @@ class Judge:
             key: None if any(row[key] is None for row in rows) else max((row[key] for row in rows), default=0.0)
             for key in ("max_error", "torch_error", "mere", "mare")
         }
-        return Verdict(problem, figures, rows)
+        return Verdict(problem, figures, rows, evidence)
 
     @functools.cached_property
     def references(self) -> tuple[Tensor, ...]:

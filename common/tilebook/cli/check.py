@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tilebook import runtime
-from tilebook.cli import options
+from tilebook.cli import options, sample
 from tilebook.contract import catalog
 from tilebook.environment.devices import numbers_of
 from tilebook.errors import SetupError
@@ -59,11 +59,14 @@ def run(args: argparse.Namespace) -> int:
     from tilebook.check import suite, summary
     from tilebook.check.process import SampleProcess
 
-    flags = [
-        f"--{name}={value}" for name in ("run_mode", "shape", "dtype") if (value := getattr(args, name)) is not None
-    ]
+    valued = ("run_mode", "shape", "dtype", "seed")
+    flags = [f"--{name}={value}" for name in valued if (value := getattr(args, name)) is not None]
     flags += [f"--set={setting}" for setting in args.set]
     flags += [f"--{name}" for name in ("all", "list", "relative_errors") if getattr(args, name)]
+    if args.pdb:  # a debugger needs this process's terminal
+        if args.json or args.junit or args.devices is not None:
+            raise SetupError("--pdb checks each sample in this process. Leave out --json, --junit and --devices.")
+        return max(sample.main(str(at), [*flags, "--pdb", "--", *names, *args.case]) for at, names in targets.items())
     to_stderr = "-" in (args.json, args.junit)
     console = report.console("-" if to_stderr else None)
     samples = [

@@ -48,6 +48,8 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--relative-errors", "--relative_errors", action="store_true", help="add MERE and MARE to the table"
     )
+    parser.add_argument("--seed", metavar="N", type=seed, default=0, help="for the random inputs (default: 0)")
+    parser.add_argument("--pdb", action="store_true", help="start Python's debugger on each case that fails")
 
 
 def add_timed_cases(parser: argparse.ArgumentParser) -> None:
@@ -76,6 +78,12 @@ def setting(text: str) -> str:
     if not (name.strip().isidentifier() and value.strip()):
         raise argparse.ArgumentTypeError(f"expected NAME=VALUE, such as dim=1, got {text!r}")
     return text
+
+
+def seed(text: str) -> int:
+    if not (text.isdecimal() and int(text) < 2**32):  # PyTorch's CPU generator ignores the higher bits
+        raise argparse.ArgumentTypeError(f"expected a whole number from 0 to {2**32 - 1}, got {text!r}")
+    return int(text)
 
 
 def positive(text: str) -> float:

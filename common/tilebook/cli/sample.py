@@ -1,11 +1,13 @@
 """Check this sample's kernels against PyTorch."""
 
 import argparse
+import contextlib
 import os
 import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from types import TracebackType
 from typing import TYPE_CHECKING
 
 from tilebook import runtime
@@ -36,9 +38,10 @@ def _run(args: argparse.Namespace, argv: Sequence[str]) -> int:
     device, description = (None, "") if args.list else options.start(args)
 
     from tilebook import report
-    from tilebook.check import runner, selection, suite, table
+    from tilebook.check import follow_up, runner, selection, suite, table
     from tilebook.check.progress import Progress
     from tilebook.contract.dtypes import dtype_name
+    from tilebook.contract.operator import seeded
 
     progress = Progress.load(args.progress)
     progress.save(args.progress)
@@ -56,19 +59,26 @@ def _run(args: argparse.Namespace, argv: Sequence[str]) -> int:
     if named and catalog.kind_of(named)[0] != cuda and named != catalog.kernel_file(folder, *catalog.kind_of(named)):
         raise SetupError(f"{mode} mode would not run {named.name}. Choose a --run_mode that does.")
     backend = runtime.backend_for(mode)
-    if backend.fragile and not args.progress:
+    if backend.fragile and not args.progress and not args.pdb:
         return suite.run_alone(path, argv, backend, console, args.json)
     rows = progress.rows  # those of an earlier process, if this one goes on after it
     if not rows:
         console.print(f"{folder.name} in {mode} mode: {description}")
         console.print("Checking", ", ".join(map(os.path.relpath, _files(operators, cuda))))
     on_device: set[object] = set()
-    for operator, case, dtype in chosen[len(rows) :]:
+    on_failure = _debug if args.pdb else None
+    for one in chosen[len(rows) :]:
+        operator, case, dtype = one
         compiled = case.compiled or args.all or case.name in args.cases
         identity = {"op": operator.name, "case": case.name, "shape": list(case.shape), "dtype": dtype_name(dtype)}
-        progress.begin(identity, args.progress)
-        with report.activity(f"checking {operator.name} {case.name} ({len(rows) + 1} of {len(chosen)})"):
-            row = runner.check(operator, case, dtype, mode, device, model=not rows, compiled=compiled, seen=on_device)
+        doing = f"checking {operator.name} {case.name} ({len(rows) + 1} of {len(chosen)})"
+        with seeded(args.seed), contextlib.nullcontext() if args.pdb else report.activity(doing):
+            repeat = {"repeat": follow_up.command(path, one, mode, args.set)}
+            progress.begin(identity | repeat, args.progress)
+            row = runner.check(
+                operator, case, dtype, mode, device, not rows, compiled=compiled, seen=on_device, on_failure=on_failure
+            )
+        row |= {} if row["passed"] else repeat
         progress.spoiled = not row["passed"] and backend.is_spoiled()
         progress.end(row, args.progress)
         if progress.spoiled:
@@ -78,6 +88,13 @@ def _run(args: argparse.Namespace, argv: Sequence[str]) -> int:
     progress.finished = True
     progress.save(args.progress)
     return 0 if all(row["passed"] for row in rows) else 1
+
+
+def _debug(problem: str, stop: TracebackType | None) -> None:
+    import pdb
+
+    print(f"FAIL: {problem}", file=sys.stderr, flush=True)
+    pdb.post_mortem(stop)
 
 
 def _files(operators: Sequence["Operator"], cuda: bool) -> list[Path]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tilebook.contract.bounds import like_a_gradient
-from tilebook.contract.operator import Arguments, Backward, Case, Launch, Operator, as_tuple, output_count
+from tilebook.contract.operator import SEED, Arguments, Backward, Case, Launch, Operator, as_tuple, output_count
 from tilebook.errors import SetupError
 
 
@@ -47,7 +47,7 @@ class Gradients(Operator):
     def after(self, arguments: Arguments, outputs: Sequence[Tensor]) -> Arguments:
         """Its arguments, with random grad_outputs, after a forward pass that gave `outputs` and then what it keeps."""
         count, place = output_count(self.forward.infer), outputs[0].device
-        source = torch.Generator(place if place.type == "cuda" else "cpu").manual_seed(1)
+        source = torch.Generator(place if place.type == "cuda" else "cpu").manual_seed(SEED.get() + 1)
         grads = [torch.randn(out.shape, generator=source, device=source.device).to(out) for out in outputs[:count]]
         return (self.needed(arguments), *grads, *outputs[count:], *arguments)
 

@@ -1,12 +1,14 @@
 """An operator's contract: the one declaration that checks, benchmarks, the tuner and torch.ops all read."""
 
+import contextlib
+import contextvars
 import copy
 import dataclasses
 import functools
 import inspect
 import math
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -22,6 +24,17 @@ Arguments = tuple[Any, ...]  # every argument of an operator, in order, with the
 Launch = Callable[..., None]  # a sample's launch(*outputs, *arguments)
 Example = Callable[..., dict[str, Any]]  # example(shape, dtype), which may have keyword parameters too
 Autocast = Literal["lower", "lower_if_mixed", "widest", "fp32_weights", "fp32"]
+
+SEED = contextvars.ContextVar("seed", default=0)  # of the random numbers in a case's arguments
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    token = SEED.set(seed)
+    try:
+        yield
+    finally:
+        SEED.reset(token)
 
 
 class Case:
@@ -190,7 +203,7 @@ class Operator:
         # A GPU draws its own numbers, since its cases run to gigabytes.
         source = device if device.type in ("cuda", "meta") else torch.device("cpu")
         with torch.random.fork_rng([source] if source.type == "cuda" else []), source:
-            (torch.cuda.manual_seed if source.type == "cuda" else torch.default_generator.manual_seed)(0)
+            (torch.cuda.manual_seed if source.type == "cuda" else torch.default_generator.manual_seed)(SEED.get())
             example = case.example or self.example
             options = {k: v for k, v in case.replace.items() if k in _keywords(example) and not callable(v)}
             named = example(case.shape, dtype, **options)

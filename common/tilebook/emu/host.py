@@ -46,4 +46,4 @@ def simulate(call: KernelCall, emulate: private.Handler = run_kernel) -> list[st
             policy.fatal_kinds.reset(token)
 
     code = softchip.run(call, look_for_faults)
-    return [f"warning: {diagnosis.spilling(call.code, code)}"] if code.spills else []
+    return [f"warning: {diagnosis.spilling(call.code, code)} [spills]"] if code.spills else []

@@ -51,7 +51,7 @@ class Sim(PyptoBackend):
             found = estimate(operator, arguments)
             return {"cycles": found.modelled.cycles, "estimate_us": found.microseconds}
         except KernelError as error:  # the kernel has compiled and passed, so this is the model's own failure
-            _note(f"warning: no modelled time: {error}")
+            _note(f"warning: no modelled time: {error} [cost model]")
             return {}
 
 
