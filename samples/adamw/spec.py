@@ -98,7 +98,7 @@ def moment_terms(c: Comparison) -> Tensor:
 
 def param_terms(c: Comparison) -> Tensor:
     """With these signs the reference adds up the magnitudes of its terms."""
-    given = {name: value.double() if isinstance(value, Tensor) else value for name, value in c.arguments.items()}
+    given: dict[str, Any] = {name: v.double() if isinstance(v, Tensor) else v for name, v in c.arguments.items()}
     signs = {"param": 1, "grad": -1, "exp_avg": -1}
     return reference(**given | {name: sign * given[name].abs() for name, sign in signs.items()})[0]
 

@@ -63,6 +63,7 @@ def cross_entropy_kernel(
             width = min(tiling.tile_columns, classes - start)
             piece = to_fp32(pypto.view(logits, [tiling.rows, width], [row, start], valid_shape=[valid, width]))
             sums = add_piece(sums, piece, -1)  # EDIT: the formula, here and in `finish`.
+        assert sums is not None
         largest, total = sums
         pypto.assemble(total, [row, 0], totals)
         pypto.assemble(wait_for(total, largest), [row, 0], largests)  # or all maxima come first, and the pieces spill

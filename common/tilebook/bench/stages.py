@@ -11,13 +11,12 @@ from pathlib import Path
 
 import pypto
 
-import tilebook
 from tilebook.ascend.costmodel import Launch
 from tilebook.ascend.taskgraph import Line, Origin, Task
 from tilebook.tiling import chip
 
 MOST_STAGES = 12  # with more than these, stages are joined, at last into whole loops
-_LIBRARIES = Path(tilebook.__file__).parent, Path(pypto.__file__).parent
+_LIBRARIES = Path(__file__).parents[1], Path(pypto.__file__).parent
 
 
 @dataclasses.dataclass

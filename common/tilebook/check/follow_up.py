@@ -44,7 +44,7 @@ def stop_of(evidence: Exception | Comparison | None, folder: Path, arguments: di
             last.tb_next = None
         return evidence.__traceback__
     try:
-        failed_case(evidence and evidence.got, evidence and evidence.reference, arguments)
+        failed_case(evidence.got if evidence else None, evidence.reference if evidence else None, arguments)
     except AssertionError as stop:
         return stop.__traceback__
 

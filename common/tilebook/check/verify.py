@@ -106,8 +106,8 @@ class Judge:
                 kept_prefill = [_bits(a.results[index]) == _pattern(a.prefill, c.got) for a in attempts]
                 found = c.everywhere(~(kept_prefill[0] & kept_prefill[1]), "nothing was written")
             found = found or c.special_values()
-            if not found and (found := bound(c)):
-                found += self._went_to_a_copy(name, c) or way_out(c, bound)
+            if not found and (beyond := bound(c)):
+                found = beyond + (self._went_to_a_copy(name, c) or way_out(c, bound))
             again = self._comparison(last, index, names)
             if not found and not same_bits(c.got, again.got):
                 found = again.special_values() or bound(again)

@@ -31,6 +31,7 @@ def down_columns_kernel(
                 height, corner = min(tiling.tile_rows, classes - start), [example * classes + start, column]
                 piece = to_fp32(pypto.view(logits, [height, width], corner, valid_shape=[height, valid]))
                 sums = plain.add_piece(sums, piece, 0)  # EDIT: the formula.
+            assert sums is not None
             largest, total = sums
             pypto.assemble(total, at, totals)
             pypto.assemble(wait_for(total, largest), at, largests)
