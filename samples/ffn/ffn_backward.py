@@ -67,14 +67,16 @@ def ffn_backward_kernel(
 
         # 2. Back through the activation and the gate. h is made again from what the forward pass kept.
         u = to_fp32(pypto.view(kept_up, [tiling.rows, form.inner], [row, 0], valid_shape=[rows, form.inner]))
-        h, grad_u = activate(u, form.activation), grad_h * slope(u, form.activation)  # EDIT: the formulas.
+        grad_u = grad_h * slope(u, form.activation)  # EDIT: the formulas.
         if form.gate:
             g = to_fp32(pypto.view(kept_gate, [tiling.rows, form.inner], [row, 0], valid_shape=[rows, form.inner]))
             grad_u = grad_u * g
-            grad_g = from_fp32(wait_for(grad_u, grad_h * h), x.dtype)
+        h = activate(wait_for(grad_u, u), form.activation)  # one formula at a time, so that nothing spills
+        if form.gate:
+            grad_g = from_fp32(grad_h * h, x.dtype)
             pypto.assemble(grad_g, [row, 0], all_grad_g)
             h = h * g
-        h, grad_u = wait_for(grad_u, h), from_fp32(grad_u, x.dtype)
+        grad_u = from_fp32(grad_u, x.dtype)
         pypto.assemble(grad_u, [row, 0], all_grad_u)
         if x.dtype == pypto.DT_FP16:  # a row of h that overflows hands its scale to grad_y, which it is multiplied by
             pypto.set_vec_tile_shapes(*tile_of_rows(form.inner, tiling))
