@@ -58,7 +58,7 @@ def tile_elements(dtype: torch.dtype) -> int:
 @tunable
 def choose_tiling(rows: int, width: int, dtype: torch.dtype) -> Space[Tiling]:
     """As many whole rows in a tile as fit, and as many tiles in a block as keep all the cores busy."""
-    return spread_rows(rows, width, tile_elements(dtype))
+    return spread_rows(rows, width, tile_elements(dtype), coarse=True)  # few sizes of block, since each is a compile
 
 
 def launch(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float) -> None:

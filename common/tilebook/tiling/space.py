@@ -52,23 +52,30 @@ class Tiling:
 
 
 def spread_rows(
-    rows: int, width: int, tile_elements: int, example: Tiling | None = None, longest: float = _LONGEST
+    rows: int,
+    width: int,
+    tile_elements: int,
+    example: Tiling | None = None,
+    longest: float = _LONGEST,
+    coarse: bool = False,
 ) -> Space[Tiling]:
     """Share whole rows among the vector cores, in tiles of at most `tile_elements`. A longer row is cut up.
 
     `longest` is the most tiles in a block. A kernel with small tiles needs more, to cover as many rows in a batch.
+    `coarse` leaves two sizes of block up to three tiles, not seven. That saves compiles, and costs a few µs at most.
     """
-    return dataclasses.replace(_spread_rows(rows, width, tile_elements, reduced=True, longest=longest), example=example)
+    ladder = [1, 3, *(tiles for tiles in _ladder(longest) if tiles > 3)] if coarse else _ladder(longest)
+    return dataclasses.replace(_spread_rows(rows, width, tile_elements, ladder, reduced=True), example=example)
 
 
 def spread_elements(size: int, width: int, tile_elements: int, example: Tiling | None = None) -> Space[Tiling]:
     """For an elementwise kernel over a matrix of `size` elements. `width` is 0 if that is a single row."""
     if 0 < width <= tile_elements * MOST_MERGED // 4:
-        return _spread_rows(size // width, width, tile_elements, reduced=False)
+        return _spread_rows(size // width, width, tile_elements, _ladder(_LONGEST), reduced=False)
     return spread_flat(size, tile_elements, width or None, example)
 
 
-def _spread_rows(rows: int, width: int, tile_elements: int, reduced: bool, longest: float = _LONGEST) -> Space[Tiling]:
+def _spread_rows(rows: int, width: int, tile_elements: int, ladder: list[float], reduced: bool) -> Space[Tiling]:
     pieces = ceil_div(width, tile_elements // ALIGN * ALIGN)
     tile_columns = round_up(ceil_div(width, pieces), ALIGN)
     # To reduce a row of over 64 values takes scratch for 64, which is much beside a short row.
@@ -81,7 +88,7 @@ def _spread_rows(rows: int, width: int, tile_elements: int, reduced: bool, longe
         return Tiling(step, width, tile, tile_columns, ceil_div(step, tile) * (1 if reduced else pieces))
 
     # A short last tile costs a whole load, so a block of several tiles has only full ones.
-    ladder = [tiles if tiles < 3 else ceil(tiles - 0.4) for tiles in _ladder(longest)]
+    ladder = [tiles if tiles < 3 else ceil(tiles - 0.4) for tiles in ladder]
     return _spread(rows, most, most_merged, tiling, tile_elements, ladder)
 
 
