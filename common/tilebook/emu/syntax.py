@@ -143,7 +143,7 @@ def instruction_of(frame: FrameType) -> str:
 def function_at(file: str, first_line: int) -> ast.FunctionDef | None:
     """The one that starts on that line, with its first decorator if it has any."""
     functions = (node for node in _nodes(_source_of(file)) if isinstance(node, ast.FunctionDef))
-    return next((node for node in functions if (node.decorator_list or [node])[0].lineno == first_line), None)
+    return next((f for f in functions if min([f.lineno, *(d.lineno for d in f.decorator_list)]) == first_line), None)
 
 
 def place(file: str, line: int) -> Place:
