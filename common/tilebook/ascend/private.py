@@ -128,6 +128,8 @@ def compile_on_host(
     run = kernel._run_with_cpu
     kernel._convert_tensors_with_metadata = _as_on_a_chip
     _model_cores(chip.current().cube_cores)
+    # By default PyPTO starts 128 threads for each loop body, all at once, and crashes if the system refuses one.
+    pypto.set_global_config("codegen.parallel_compile", 1)
 
     def after_compiling(tensors: list[Any], _: list[Any]) -> None:
         del os.environ["ASCEND_HOME_PATH"]  # or the cost model would look for CANN's simulator too
