@@ -13,11 +13,11 @@ from tilebook.spec import (
     Shape,
     Sharding,
     exact,
-    last_place,
     nearest_integer,
     require_like,
     require_not_negative,
     require_tensor,
+    ulps,
 )
 
 LARGEST = 127  # EDIT: the integer that a row's largest magnitude becomes.
@@ -90,7 +90,7 @@ OPERATOR = Operator(
     reference=reference,
     eager=eager,
     outputs=("values", "scale", "sum"),
-    bound=(nearest_integer, last_place, exact),
+    bound=(nearest_integer, ulps(32), exact),
     example=example,
     cases=CASES,
     benchmarks=[Case("prefill", (4096, 4096), dtypes=[float16], only="ascend", cann_us=160.5)],

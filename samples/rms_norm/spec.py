@@ -13,10 +13,10 @@ from tilebook.spec import (
     Operator,
     Shape,
     Sharding,
-    last_place,
     require_like,
     require_not_negative,
     require_tensor,
+    ulps,
 )
 
 
@@ -64,7 +64,7 @@ OPERATOR = Operator(
     infer=infer,
     reference=reference,
     eager=reference,
-    bound=last_place,
+    bound=ulps(1, fp32=32),  # units in the last place; in fp32 a long row's sum rounds many times
     example=example,
     cases=CASES,
     benchmarks=BENCHMARKS,
