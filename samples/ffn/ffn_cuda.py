@@ -1,7 +1,7 @@
-"""The feed-forward block in Triton. The plain way is here: cuBLAS for the products, and small kernels between them.
+"""The feed-forward block in Triton, in three launches: the norm, up and gate with their activation, and down.
 
-Three cases have faster kernels of their own. With one token or a few, the time goes into reading the weights
-(cuda/one_token.py, cuda/few_tokens.py). With many, up and gate can meet in registers (cuda/many_tokens.py).
+A program computes one square of a product. What follows the product is done while that square is still in registers.
+cuda/forward.py is several times faster: it has a kernel for each range of token counts, and cuBLAS for the rest.
 """
 
 from typing import Any
@@ -10,107 +10,148 @@ import torch
 from torch import Tensor
 
 import tilebook
-from tilebook.cuda.arithmetic import read
-from tilebook.cuda.flat import block, leftover, over, takes_leftover
-from tilebook.cuda.launch import Launch, planned, scratch
+from tilebook.cuda.arithmetic import exp, read, reciprocal
 from tilebook.cuda.toolchain import tl, triton
 
-from .cuda.ending import plan_ending, strides_of
-from .cuda.few_tokens import FEW_TOKENS, few_tokens
-from .cuda.formulas import activate
-from .cuda.many_tokens import many_tokens
-from .cuda.norm import normed
-from .cuda.one_token import one_token
-from .cuda.overflow import fitted
+SIDE = tl.constexpr(64)  # of a program's square, and of the pieces that it multiplies
 
 
 @triton.jit
-def step(
-    h: tl.tensor, up: tl.tensor, gate: tl.tensor, ACTIVATION: tl.constexpr, at: tl.tensor, mask: tl.tensor
-) -> None:
-    value, factor = read(up + at, mask), 1.0
-    if gate is not None:
-        factor = read(gate + at, mask)
-    tl.store(h + at, activate(value, ACTIVATION) * factor, mask)
+def this_square(tokens: tl.tensor, outputs: tl.tensor) -> tl.tuple:
+    """This program's tokens as a column, its outputs as a row, and which of those pairs exist."""
+    across = tl.cdiv(outputs, SIDE)
+    token = (tl.program_id(0) // across).to(tl.int64) * SIDE + tl.arange(0, SIDE)[:, None]
+    output = (tl.program_id(0) % across).to(tl.int64) * SIDE + tl.arange(0, SIDE)[None, :]
+    return token, output, (token < tokens) & (output < outputs)
 
 
 @triton.jit
-def activation_kernel(
-    h: tl.tensor, up: tl.tensor, gate: tl.tensor, size: tl.tensor, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
-    """h = act(up), times `gate` unless that is None."""
-    if takes_leftover(size, BLOCK):
-        step(h, up, gate, ACTIVATION, *leftover(size))
-    else:
-        step(h, up, gate, ACTIVATION, *block(size, BLOCK))
+def linear(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, tokens: tl.tensor, outputs: tl.tensor, depth: tl.tensor
+) -> tl.tensor:
+    """This program's square of x @ weight.T + bias, in fp32."""
+    token, output, _ = this_square(tokens, outputs)
+    # Thousands of fp32 additions in a row would lose digits that an fp32 result shows.
+    total = tl.zeros((SIDE, SIDE), tl.float64 if x.dtype.element_ty == tl.float32 else tl.float32)
+    for start in range(0, depth, SIDE):
+        k = start + tl.arange(0, SIDE)
+        left = tl.load(x + token * depth + k[None, :], (token < tokens) & (k[None, :] < depth), 0)
+        right = tl.load(weight + output * depth + k[:, None], (output < outputs) & (k[:, None] < depth), 0)
+        total += tl.dot(left, right.to(left.dtype), input_precision="ieee")  # or fp32 would be cut to TF32
+    return biased(total.to(tl.float32), bias, output, outputs)
 
 
-@planned
-def plan_activation(size: int, itemsize: int, activation: str) -> Launch:
-    return over(activation_kernel, size, itemsize, ACTIVATION=activation)
-
-
-@torch.no_grad()
-def linear(out: Tensor | None, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """cuBLAS, which in fp32 uses TF32 only if PyTorch's setting says so. With `out`, autocast leaves it alone."""
-    out = scratch(x, x.shape[0], weight.shape[0], x.dtype) if out is None else out
-    return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
-
-
-def project_up(
-    up: Tensor | None, gate: Tensor | None, n: Tensor, up_weight: Tensor, up_bias: Tensor | None,
-    gate_weight: Tensor | None, gate_bias: Tensor | None, activation: str,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-    """h, and each token's scale if h might overflow. It also fills `up` and `gate`, unless they are None."""
-    shape, operands = (n.shape[0], up_weight.shape[0]), (n, up_weight, up_bias, gate_weight, gate_bias, activation)
-    if gate_weight is not None and n.dtype == torch.float16:
-        up, gate = (scratch(n, *shape, n.dtype) if kept is None else kept for kept in (up, gate))
-        if not many_tokens((None, up, gate), *operands):
-            up, gate = linear(up, n, up_weight, up_bias), linear(gate, n, gate_weight, gate_bias)
-        return fitted(up, gate, activation)
-    h = scratch(n, *shape, n.dtype)
-    if not many_tokens((h, up, gate), *operands):
-        up = linear(h if up is None else up, n, up_weight, up_bias)
-        gate = None if gate_weight is None else linear(gate, n, gate_weight, gate_bias)
-        plan_activation(h.numel(), h.itemsize, activation)(h, up, gate)
-    return h, None
-
-
-def launch_keeping(
-    out: Tensor, up: Tensor | None, gate: Tensor | None, input: Tensor, up_weight: Tensor, up_bias: Tensor | None,
-    down_weight: Tensor, down_bias: Tensor | None, gate_weight: Tensor | None, gate_bias: Tensor | None,
-    norm_weight: Tensor | None, norm_bias: Tensor | None, act_mode: str, residual_is: str, eps: float, alpha: float,
-    beta: float,
+@triton.jit
+def up_kernel(
+    h: tl.tensor, kept_up: tl.tensor, kept_gate: tl.tensor, n: tl.tensor, up_weight: tl.tensor, up_bias: tl.tensor,
+    gate_weight: tl.tensor, gate_bias: tl.tensor, tokens: tl.tensor, hidden: tl.tensor, inner: tl.tensor,
+    ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`up` and `gate` receive the two projections, for the backward pass."""
+    """h = act(up(n)) * gate(n). Which tensors are None is settled when it is compiled."""
+    token, output, mask = this_square(tokens, inner)
+    at = token * inner + output
+    up, gate = linear(n, up_weight, up_bias, tokens, inner, hidden), 1.0
+    if kept_up is not None:
+        tl.store(kept_up + at, up, mask)
+    if gate_weight is not None:
+        gate = linear(n, gate_weight, gate_bias, tokens, inner, hidden)
+        if kept_gate is not None:
+            tl.store(kept_gate + at, gate, mask)
+    tl.store(h + at, activate(up, ACTIVATION) * gate, mask)
+
+
+@triton.jit
+def down_kernel(
+    out: tl.tensor, h: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor, alpha: tl.float32,
+    beta: tl.float32, tokens: tl.tensor, hidden: tl.tensor, inner: tl.tensor,
+) -> None:  # fmt: skip
+    token, output, mask = this_square(tokens, hidden)
+    y = linear(h, weight, bias, tokens, hidden, inner)
+    if residual is not None:
+        y = alpha * y + beta * read(residual + token * hidden + output, mask)
+    tl.store(out + token * hidden + output, y, mask)
+
+
+@triton.jit
+def layer_norm_kernel(
+    out: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, eps: tl.float64, hidden: tl.int64,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A token for each program. In fp64 no square overflows, and a large mean costs no digits that count."""
+    first, lane = tl.program_id(0) * hidden, tl.arange(0, BLOCK)
+    totals, squares = tl.zeros((BLOCK,), tl.float64), tl.zeros((BLOCK,), tl.float64)
+    for start in range(0, hidden, BLOCK):
+        totals += read(x + first + start + lane, start + lane < hidden)
+    mean = tl.sum(totals) / hidden
+    for start in range(0, hidden, BLOCK):
+        inside = start + lane < hidden
+        centred = tl.where(inside, read(x + first + start + lane, inside) - mean, 0.0)
+        squares += centred * centred
+    scale = 1 / tl.sqrt(tl.sum(squares) / hidden + eps)
+    for start in range(0, hidden, BLOCK):
+        column, inside = start + lane, start + lane < hidden
+        y = ((read(x + first + column, inside) - mean) * scale).to(tl.float32) * read(weight + column, inside)
+        tl.store(out + first + column, biased(y, bias, column, hidden), inside)
+
+
+@triton.jit
+def biased(total: tl.tensor, bias: tl.tensor, output: tl.tensor, outputs: tl.tensor) -> tl.tensor:
+    if bias is not None:
+        total += read(bias + output, output < outputs)
+    return total
+
+
+# EDIT: the activations. A matrix product follows them, so only their absolute errors count.
+@triton.jit
+def passing(x: tl.tensor, NAME: tl.constexpr) -> tl.tuple:
+    """Each activation lets a share of x pass. This is that share, and its derivative."""
+    if NAME == "relu":
+        return tl.where(x <= 0, 0.0, 1.0), 0.0
+    elif NAME == "gelu":
+        return 0.5 + 0.5 * tl.erf(x * 0.7071067811865476), 0.3989422804014327 * exp(-0.5 * x * x)
+    elif NAME == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
+        square = tl.minimum(x * x, 1e4)  # far out the sigmoid is flat, and its 0 must not meet an overflow
+        share = reciprocal(1.0 + exp(-1.5957691216057308 * x * (1.0 + 0.044715 * square)))
+        return share, share * (1.0 - share) * 1.5957691216057308 * (1.0 + 3 * 0.044715 * square)
+    else:
+        tl.static_assert(NAME == "silu", "unknown activation")
+        share = reciprocal(1.0 + exp(-x))
+        return share, share * (1.0 - share)
+
+
+@triton.jit
+def activate(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    if NAME == "relu":
+        return tl.where(x < 0, 0.0, x)  # right at -inf too. tl.maximum would turn NaN into 0.
+    else:
+        return x * passing(x, NAME)[0]
+
+
+def launch_keeping(out: Tensor, up: Tensor | None, gate: Tensor | None, *arguments: Any) -> None:
+    """`up` and `gate` receive the two projections, for the backward pass. A tensor that is not contiguous is copied."""
+    *tensors, act_mode, residual_is, eps, alpha, beta = arguments
+    x, up_weight, up_bias, down_weight, down_bias, gate_weight, gate_bias, norm_weight, norm_bias = (
+        tensor if tensor is None else tensor.contiguous() for tensor in tensors
+    )
     inner, hidden = up_weight.shape
     if not hidden:  # no gradient depends on them
         return
-    x = n = input if input.dim() == 2 else input.reshape(-1, hidden)
-    tokens, alpha, beta = x.shape[0], float(alpha), float(beta)
-    up_bias, down_bias, gate_bias, norm_weight, norm_bias = [
-        v if v is None else v.contiguous() for v in (up_bias, down_bias, gate_bias, norm_weight, norm_bias)
-    ]
+    tokens, n = x.numel() // hidden, x
     if norm_weight is not None:
-        n = normed(x, norm_weight, norm_bias, eps)
-    residual = None if residual_is == "none" else x if residual_is == "input" else n
+        n = torch.empty_like(x)
+        layer_norm_kernel[(tokens,)](n, x, norm_weight, norm_bias, float(eps), hidden, BLOCK=1024)
+    residual = {"none": None, "input": x, "normed_input": n}[residual_is]
 
-    gate, strides = None if gate_weight is None else gate, up_weight.stride()
-    weights_alike = gate_weight is None or (gate_weight.stride() == strides and strides[1] == 1)
-    if tokens <= FEW_TOKENS and inner and weights_alike:
-        operands = n, up_weight, up_bias, down_weight, down_bias, gate_weight, gate_bias, residual
-        if up is None and tokens == strides[1] == down_weight.stride(1) == 1:
-            return one_token(out, *operands, act_mode, alpha, beta, early=n is not x)
-        if x.itemsize == 2:  # tensor cores have no full fp32
-            return few_tokens(out, *operands, act_mode, alpha, beta, up, gate)
-
-    h, scales = project_up(up, gate, n, up_weight, up_bias, gate_weight, gate_bias, act_mode)
-    early_bias, late_bias = (down_bias, None) if scales is None else (None, down_bias)
-    linear(out.view(tokens, hidden), h, down_weight, early_bias)
-    if scales is not None or residual is not None:
-        plan_ending(tokens, hidden, 1, strides_of(residual), x.device)(
-            out, out, scales, late_bias, residual, alpha, beta
-        )
+    # act(up) * gate can overflow fp16 although the block's result does not.
+    may_overflow = gate_weight is not None and x.dtype == torch.float16
+    h = x.new_empty(tokens, inner, dtype=torch.float32 if may_overflow else x.dtype)
+    sizes, down = (tokens, hidden, inner), triton.cdiv(tokens, SIDE.value)
+    up_kernel[(down * triton.cdiv(inner, SIDE.value),)](
+        h, up, gate, n, up_weight, up_bias, gate_weight, gate_bias, *sizes, act_mode
+    )
+    down_kernel[(down * triton.cdiv(hidden, SIDE.value),)](
+        out, h, down_weight, down_bias, residual, float(alpha), float(beta), *sizes
+    )
 
 
 def launch(out: Tensor, *arguments: Any) -> None:

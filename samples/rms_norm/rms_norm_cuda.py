@@ -1,64 +1,51 @@
-"""RMSNorm in Triton. Each program holds a few whole rows in registers, so each element is read and written once."""
+"""RMSNorm in Triton: y = x / sqrt(mean(x²) + eps) * weight, over the last axis.
+
+A program takes a few rows and walks along them twice: to sum their squares, and to write. The second walk mostly reads
+from the cache. cuda/forward.py reads a row once where it can, and stays in fp32.
+"""
 
 from torch import Tensor
 
 import tilebook
 from tilebook.cuda.arithmetic import read
-from tilebook.cuda.launch import Launch, cdiv, next_power_of_2, planned
 from tilebook.cuda.toolchain import tl, triton
 
-from .cuda.long_rows import left_fp32, long_rows_kernel, stream_row
+TILE = 2048  # the elements that a program holds at once
 
 
 @triton.jit
 def rms_norm_kernel(
-    out: tl.tensor, x: tl.tensor, weight: tl.tensor, eps: tl.float32, rows: tl.tensor, gap: tl.tensor,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    out: tl.tensor, x: tl.tensor, weight: tl.tensor, eps: tl.float64, rows: tl.tensor, width: tl.int64,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    first = tl.program_id(0).to(tl.int64) * ROWS
-    row, column = first + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
-    mask = (row < rows) & (column < WIDTH)
-    value = read(x + row * (WIDTH + gap) + column, mask)
-    weights = tl.load(weight + column, column < WIDTH)  # before the sum, so that both loads wait for memory together
+    # The programs run side by side, and each works out its rows from its own number.
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]  # 32 bits would wrap past 2^31 elements
+
+    squares = tl.zeros((ROWS, BLOCK), tl.float64)  # in fp32 they would overflow from 1e19, and vanish below 1e-23
+    for start in range(0, width, BLOCK):
+        column = start + tl.arange(0, BLOCK)[None, :]
+        # A block's shape is fixed when it is compiled. The mask says which elements are there; the rest read as 0.
+        mask = (row < rows) & (column < width)
+        value = read(x + row * width + column, mask).to(tl.float64)
+        squares += value * value
     # EDIT: the formula.
-    square = tl.sum(value * value, 1, keep_dims=True) / WIDTH + eps
-    tl.store(out + row * WIDTH + column, value * tl.rsqrt(square) * weights, mask)
+    scale = 1 / tl.sqrt(tl.sum(squares, 1, keep_dims=True) / width + eps)
 
-    if left_fp32(square, x):  # rare, so it comes last and takes a way that needs few registers
-        tl.debug_barrier()
-        for again in range(first, tl.minimum(first + ROWS, rows)):
-            stream_row(out + again * WIDTH, x + again * (WIDTH + gap), weight, eps, WIDTH, 256)
-
-
-def as_rows(x: Tensor) -> tuple[Tensor, int]:
-    """`x`, or a copy if its rows are not dense and evenly spaced, and the gap between one row and the next."""
-    if x.is_contiguous():
-        return x, 0
-    matrix = x.reshape(-1, x.shape[-1])
-    return (matrix, matrix.stride(0) - x.shape[-1]) if matrix.stride(1) == 1 else (matrix.contiguous(), 0)
-
-
-@planned
-def plan(size: int, width: int, gap: int, itemsize: int) -> Launch:
-    rows, block = size // width, next_power_of_2(width)
-    if block > (32768 if rows <= 128 else 16384):
-        return Launch(long_rows_kernel, rows, gap=gap, WIDTH=width, BLOCK=8192, num_warps=32)
-    elements, warps = 2048, min(max(block // 1024, 4), 16)
-    if size < 2**19:  # all latency, so spread it over many threads
-        elements, warps = (256, 1) if block <= 256 else (512, min(max(block // 512, 4), 16))
-    elif width * itemsize % 8:  # single loads are slow, so let several rows share the weight's
-        elements, warps = (1024, 1) if block <= 256 else (min(4 * block, 8192 if size >= 2**21 else 2048), warps)
-    elif size >= 2**23 and block <= 1024:  # one warp needs no shared memory to sum its rows
-        elements, warps = 1024, 1
-    height = min(max(elements // block, 1), next_power_of_2(rows))
-    return Launch(
-        rms_norm_kernel, cdiv(rows, height), rows=rows, gap=gap, WIDTH=width, ROWS=height, BLOCK=block, num_warps=warps
-    )
+    for start in range(0, width, BLOCK):
+        column = start + tl.arange(0, BLOCK)[None, :]
+        mask = (row < rows) & (column < width)
+        normed = (read(x + row * width + column, mask) * scale).to(tl.float32)
+        tl.store(out + row * width + column, normed * read(weight + column, column < width), mask)
 
 
 def launch(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
-    x, gap = as_rows(x)
-    plan(out.numel(), weight.numel(), gap, out.itemsize)(out, x, weight.contiguous(), float(eps))
+    """The kernel takes contiguous tensors, so any other is copied."""
+    width = weight.numel()
+    rows, block = x.numel() // width, min(triton.next_power_of_2(width), TILE)
+    height = TILE // block
+    rms_norm_kernel[(triton.cdiv(rows, height),)](
+        out, x.contiguous(), weight.contiguous(), float(eps), rows, width, ROWS=height, BLOCK=block
+    )
 
 
 if __name__ == "__main__":

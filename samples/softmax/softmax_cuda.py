@@ -1,65 +1,56 @@
-"""Softmax in Triton. Each program holds a few whole rows in registers, so each element is read and written once.
+"""Softmax in Triton: y = exp(x - max(x)) / sum(exp(x - max(x))), along one axis.
 
-cuda/rows.py shows a tensor of any layout as rows. Two kinds of row have faster kernels of their own: those that start
-between 16-byte boundaries (cuda/odd_rows.py), and those too long for registers (cuda/long_rows.py).
+A program takes a few rows and walks along them three times: for the maximum, for the sum, and to write. The second and
+third walks mostly read from the cache. cuda/forward.py reads a row once where it can, and copies no input.
 """
 
-import torch
+import math
+
 from torch import Tensor
 
 import tilebook
-from tilebook.cuda.arithmetic import exp, read, reciprocal
-from tilebook.cuda.launch import Launch, planned, scratch
+from tilebook.cuda.arithmetic import read
 from tilebook.cuda.toolchain import tl, triton
 
-from .cuda.long_rows import plan_long
-from .cuda.odd_rows import alignment, odd_rows_kernel
-from .cuda.rows import MASKED, rows_of, tile_rows
+TILE = 4096  # the elements that a program holds at once
+MASKED = tl.constexpr(-math.inf)  # what lies past a row's end: it is no maximum, and adds nothing to the sum
 
 
 @triton.jit
 def softmax_kernel(
-    out: tl.tensor, x: tl.tensor, shape: tl.tuple, out_strides: tl.tuple, x_strides: tl.tuple,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr,
-) -> None:  # fmt: skip
-    batch, row = tile_rows(shape, tl.program_id(0), ROWS, INDEX)
-    row, column = row[:, None], tl.arange(0, BLOCK).to(INDEX)[None, :]
-    mask = (row < shape[1]) & (column < shape[2])
-    value = read(x + batch * x_strides[0] + row * x_strides[1] + column * x_strides[2], mask, MASKED)
-    # EDIT: the formula.
-    power = exp(value - tl.max(value, 1, keep_dims=True))
-    y = power * reciprocal(tl.sum(power, 1, keep_dims=True))
-    tl.store(out + batch * out_strides[0] + row * out_strides[1] + column * out_strides[2], y, mask)
+    out: tl.tensor, x: tl.tensor, rows: tl.tensor, width: tl.int64, ROWS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]  # 32 bits would wrap past 2^31 elements
+    lane = tl.arange(0, BLOCK)[None, :]
 
+    # Each lane keeps a maximum, and then a sum, of its own. So the threads meet only once after each walk.
+    peaks = tl.full((ROWS, BLOCK), MASKED, tl.float32)
+    for start in range(0, width, BLOCK):
+        at, mask = row * width + start + lane, (row < rows) & (start + lane < width)
+        peaks = tl.maximum(peaks, read(x + at, mask, MASKED))
+    peak = tl.max(peaks, 1, keep_dims=True)
 
-@planned
-def plan(
-    sizes: torch.Size, strides: tuple[int, ...], dim: int, itemsize: int, device: torch.device
-) -> tuple[list[Launch], int]:
-    """The launches for this layout, if it can be read in place, and how many partial results pass between them."""
-    rows = rows_of(sizes, strides, dim, itemsize)
-    if rows is None:
-        return [], 0
-    align = alignment(rows)
-    if not rows.fit_registers(align):
-        return plan_long(rows, align, device)
-    if align > 1:
-        return [rows.in_registers(odd_rows_kernel, align, ALIGN=align)], 0
-    return [rows.in_registers(softmax_kernel)], 0
+    totals = tl.zeros((ROWS, BLOCK), tl.float32)
+    for start in range(0, width, BLOCK):
+        at, mask = row * width + start + lane, (row < rows) & (start + lane < width)
+        totals += tl.exp(read(x + at, mask, MASKED) - peak)
+    total = tl.sum(totals, 1, keep_dims=True)
+
+    for start in range(0, width, BLOCK):
+        at, mask = row * width + start + lane, (row < rows) & (start + lane < width)
+        tl.store(out + at, tl.exp(read(x + at, mask) - peak) / total, mask)  # EDIT: the formula.
 
 
 def launch(out: Tensor, x: Tensor, dim: int) -> None:
-    if x.dim() == 0:
-        x = x.view(1)
-    launches, partial_count = plan(x.shape, x.stride(), int(dim) % x.dim(), x.itemsize, x.device)
-    if not launches:
-        launch(out, x.contiguous(), dim)
-    elif len(launches) == 1:
-        launches[0](out, x)
-    else:
-        partials = scratch(x, 1, partial_count, torch.float32)
-        for start in launches:
-            start(out, x, partials)
+    """The kernel takes contiguous rows, so any other axis is moved to the end by a copy, and back by another."""
+    out, x = out.movedim(dim, -1), x.movedim(dim, -1).contiguous()
+    y = out if out.is_contiguous() else x.new_empty(x.shape)
+    width = x.shape[-1] if x.dim() else 1
+    rows, block = x.numel() // width, min(triton.next_power_of_2(width), TILE)
+    height = TILE // block
+    softmax_kernel[(triton.cdiv(rows, height),)](y, x, rows, width, ROWS=height, BLOCK=block)
+    if y is not out:
+        out.copy_(y)
 
 
 if __name__ == "__main__":

@@ -23,8 +23,7 @@ class Kernels:
 
     def module(self, sample, file=None):
         folder = catalog.shipped_folder() / sample
-        flat = folder / f"{file or sample}_cuda.py"
-        return catalog.import_file(flat if flat.is_file() else folder / "cuda" / f"{file}.py")
+        return catalog.import_file(folder / "cuda" / f"{file}.py" if file else folder / f"{sample}_cuda.py")
 
     def randn(self, *shape, dtype=torch.float32, scale=3.0):
         return (scale * torch.randn(shape, device=self.device)).to(dtype)
@@ -91,10 +90,12 @@ def small_gpu(cuda, monkeypatch):
     plans = []
 
     def shrink(sample, file):
-        module, entry = cuda.module(sample, file), cuda.module(sample)
+        module, *_ = modules = [cuda.module(sample, name) for name in (file, "forward", "backward")]
         small = module.gpu(cuda.device)._replace(multiprocessors=3)
         monkeypatch.setattr(module, "gpu", lambda device: small)
-        plans.extend(value for one in (module, entry) for value in vars(one).values() if hasattr(value, "cache_clear"))
+        plans.extend(
+            value for one in modules for value in vars(one).values() if hasattr(value, "cache_clear")
+        )
         for plan in plans:
             plan.cache_clear()
 

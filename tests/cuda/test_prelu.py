@@ -19,7 +19,7 @@ def test_e4m3_is_refused_on_a_gpu_without_it(cuda, monkeypatch):
     module = cuda.module("prelu")
     ampere = module.gpu(cuda.device)._replace(capability=(8, 0))
     monkeypatch.setattr(module, "gpu", lambda device: ampere)
-    module.plan.cache_clear()
+    cuda.module("prelu", "forward").plan.cache_clear()
     x = cuda.randn(2, 2, dtype=torch.float8_e4m3fn)
     with pytest.raises(UnsupportedError, match=r"capability 8\.9"):
         cuda.run("prelu", x, x[0])
@@ -85,7 +85,7 @@ def test_a_short_last_row_is_summed_once(cuda, small_gpu, monkeypatch, pixels):
 def test_gradients_channel_by_channel(cuda, launches, small_gpu, shape, channels, is_split):
     small_gpu("prelu", "channels_backward")
     cuda.check_gradients("prelu", cuda.randn(*shape, dtype=torch.bfloat16), cuda.randn(channels))
-    assert {name for name, _, _ in launches} == {"prelu_kernel", "channel_kernel", *["sum_kernel"] * is_split}
+    assert {name for name, _, _ in launches} == {"grouped_kernel", "channel_kernel", *["sum_kernel"] * is_split}
 
 
 def test_few_channels_are_summed_in_two_steps(cuda, launches):

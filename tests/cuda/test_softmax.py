@@ -95,7 +95,6 @@ def test_several_odd_rows_in_one_tile(cuda, launches, monkeypatch, width):
 @pytest.mark.parametrize("peak", [0, 8000, -1])
 def test_gradients_of_long_odd_rows_with_the_peak_in_body_or_fringe(cuda, launches, small_gpu, rows, peak):
     small_gpu("softmax", "long_rows_backward")
-    cuda.module("softmax", "backward").plan.cache_clear()
     x = cuda.randn(rows, 17003, scale=1.0)
     x[:, peak] = 9
     cuda.check_gradients("softmax", x)
@@ -105,7 +104,6 @@ def test_gradients_of_long_odd_rows_with_the_peak_in_body_or_fringe(cuda, launch
 @pytest.mark.parametrize(("shape", "dim"), [((2, 17001), 1), ((1, 32768), 1), ((1100, 19), 0), ((1100, 9), 0)])
 def test_gradients_of_long_rows_with_a_masked_start(cuda, launches, small_gpu, shape, dim):
     small_gpu("softmax", "long_rows_backward")
-    cuda.module("softmax", "backward").plan.cache_clear()
     x = cuda.randn(*shape) - 200
     x.narrow(dim, 0, shape[dim] * 2 // 3).fill_(-math.inf)
     cuda.check_gradients("softmax", x, dim)

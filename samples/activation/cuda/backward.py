@@ -4,13 +4,37 @@ import torch
 from torch import Tensor
 
 import tilebook
-from tilebook.cuda.arithmetic import read
+from tilebook.cuda.arithmetic import LOG2_E, read, reciprocal
 from tilebook.cuda.flat import leftover, takes_leftover
 from tilebook.cuda.launch import Launch, laid_out_like, planned
 from tilebook.cuda.toolchain import tl, triton
 
+from ..activation_cuda import CUBIC, GELU_FORMS, TANH_SCALE, activate, normal, tanh_power
 from .blocks import Strides, over_rows, this_block
-from .formulas import activate, gelu_form, slope
+
+
+# EDIT: the slopes.
+@triton.jit
+def slope(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    """The derivative of `activate`. The compiler shares the work that the two have in common."""
+    if NAME == "silu":
+        return slope_of_times_sigmoid(x, x * (LOG2_E / 2), LOG2_E / 2)
+    elif NAME == "gelu_tanh":
+        square = tl.minimum(x * x, 1e4)  # far out the sigmoid is flat, and its 0 must not meet an overflow
+        return slope_of_times_sigmoid(x, tanh_power(x), TANH_SCALE * LOG2_E * (1 + 3 * CUBIC * square))
+    else:
+        tl.static_assert(NAME == "gelu", "unknown activation")
+        below, bell = normal(x)
+        return below + x * bell * 0.3989422804014327  # 1 / sqrt(2 pi)
+
+
+@triton.jit
+def slope_of_times_sigmoid(x: tl.tensor, z: tl.tensor, z_slope: tl.tensor) -> tl.tensor:
+    """With s = 1 / (1 + 4^-z), it is s + x s (1 - s) ln(4) dz/dx. The smaller of s and 1 - s is formed directly."""
+    root = tl.exp2(-tl.abs(z))
+    larger = reciprocal(1.0 + root * root)
+    smaller = root * root * larger
+    return tl.where(x < 0, smaller, larger) + (x * smaller) * (larger * z_slope * (2 / LOG2_E))
 
 
 @triton.jit
@@ -65,7 +89,7 @@ def launch_silu(grad_x: Tensor, grad_out: Tensor, x: Tensor) -> None:
 
 
 def launch_gelu(grad_x: Tensor, grad_out: Tensor, x: Tensor, approximate: str) -> None:
-    run(gelu_form(approximate), grad_x, None, grad_out, x, None)
+    run(GELU_FORMS[approximate], grad_x, None, grad_out, x, None)
 
 
 def launch_swiglu(grad_gate: Tensor | None, grad_up: Tensor | None, grad_out: Tensor, gate: Tensor, up: Tensor) -> None:
@@ -75,7 +99,7 @@ def launch_swiglu(grad_gate: Tensor | None, grad_up: Tensor | None, grad_out: Te
 def launch_geglu(
     grad_gate: Tensor | None, grad_up: Tensor | None, grad_out: Tensor, gate: Tensor, up: Tensor, approximate: str
 ) -> None:
-    run(gelu_form(approximate), grad_gate, grad_up, grad_out, gate, up)
+    run(GELU_FORMS[approximate], grad_gate, grad_up, grad_out, gate, up)
 
 
 if __name__ == "__main__":

@@ -17,11 +17,17 @@ from tilebook.cuda.launch import Launch, planned, scratch
 from tilebook.cuda.sums import sum_into
 from tilebook.cuda.toolchain import tl, triton
 
+from ..ffn_cuda import activate, passing
 from .few_tokens_backward import outer_products
-from .formulas import activate, slope
 from .norm import normed
 from .norm_backward import norm_backward
 from .overflow import fitted
+
+
+@triton.jit
+def slope(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    share, change = passing(x, NAME)
+    return share if NAME == "relu" else share + x * change
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from tilebook.cuda.launch import Launch, cdiv, planned
 from tilebook.cuda.overlap import can_overlap, wait_for_previous_kernel
 from tilebook.cuda.toolchain import tl, triton
 
-from .formulas import biased
+from ..ffn_cuda import biased
 
 Strides = tuple[int, ...]
 ABSENT: Strides = (-1, -1)  # the strides of an operand that is None

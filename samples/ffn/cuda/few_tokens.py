@@ -7,8 +7,8 @@ from tilebook.cuda.launch import Launch, cdiv, gpu, next_power_of_2, planned, sc
 from tilebook.cuda.overlap import can_overlap, let_next_kernel_start, wait_for_previous_kernel
 from tilebook.cuda.toolchain import tl, triton
 
+from ..ffn_cuda import activate, biased
 from .ending import ABSENT, Strides, plan_ending, strides_of, with_residual
-from .formulas import activate, biased
 from .overflow import fitted
 
 FEW_TOKENS = 64  # up to here, streaming the weights beats cuBLAS

@@ -9,8 +9,8 @@ from torch import Tensor
 from tilebook.cuda.launch import Launch, cdiv, gpu, planned
 from tilebook.cuda.toolchain import TensorDescriptor, tl, triton
 
+from ..ffn_cuda import activate, biased
 from .ending import ABSENT, strides_of
-from .formulas import activate, biased
 
 # (tokens, rows of weights): warps, stages, and the time of a multiply-add in such a tile. The largest tile is the most
 # efficient, but a smaller one may fill the last round of programs better. The stages fill 227 KB of shared memory.

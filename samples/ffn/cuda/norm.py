@@ -8,7 +8,7 @@ from tilebook.cuda.launch import Launch, cdiv, next_power_of_2, planned, scratch
 from tilebook.cuda.overlap import can_overlap, let_next_kernel_start
 from tilebook.cuda.toolchain import tl, triton
 
-from .formulas import biased
+from ..ffn_cuda import biased
 
 
 @triton.jit

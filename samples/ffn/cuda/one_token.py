@@ -8,8 +8,8 @@ from tilebook.cuda.launch import Launch, cdiv, next_power_of_2, planned, scratch
 from tilebook.cuda.overlap import can_overlap, let_next_kernel_start, wait_for_previous_kernel
 from tilebook.cuda.toolchain import tl, triton
 
+from ..ffn_cuda import activate, biased
 from .ending import ABSENT, Strides, strides_of, with_residual
-from .formulas import activate, biased
 
 
 @triton.jit

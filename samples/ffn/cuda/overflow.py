@@ -8,7 +8,7 @@ from tilebook.cuda.launch import Launch, cdiv, next_power_of_2, planned, scratch
 from tilebook.cuda.overlap import can_overlap, wait_for_previous_kernel
 from tilebook.cuda.toolchain import tl, triton
 
-from .formulas import activate
+from ..ffn_cuda import activate
 
 
 @triton.jit
