@@ -94,6 +94,7 @@ for label in sys.argv[3:]:
     if "untried" in flags:
         triton.__version__ = "99.0.0"
     (operator,) = catalog.select(name)
+    operator = catalog.plain(operator) if "plain" in flags else operator
     with torch.device("meta"):
         options = {"bias": True, "norm": True} if name == "ffn" else {}
         named = operator.example(tuple(map(int, shape.split("x"))), getattr(torch, dtype), **options)
@@ -106,5 +107,8 @@ for label in sys.argv[3:]:
         if operator.keeping:
             catalog.launcher(operator.keeping, cuda=True)(*outputs, *arguments)
         arguments = (operator.needed(arguments), *outputs, *arguments)
+    launches.clear()
     catalog.launcher(operator, cuda=True)(*call.allocate(operator, arguments), *arguments)
+    if "plain" in flags:  # those launch in Triton's own way
+        found[label] = [{"shared": compiled.metadata.shared} for compiled, *_ in launches]
 print(json.dumps(found))

@@ -93,9 +93,7 @@ def small_gpu(cuda, monkeypatch):
         module, *_ = modules = [cuda.module(sample, name) for name in (file, "forward", "backward")]
         small = module.gpu(cuda.device)._replace(multiprocessors=3)
         monkeypatch.setattr(module, "gpu", lambda device: small)
-        plans.extend(
-            value for one in modules for value in vars(one).values() if hasattr(value, "cache_clear")
-        )
+        plans.extend(value for one in modules for value in vars(one).values() if hasattr(value, "cache_clear"))
         for plan in plans:
             plan.cache_clear()
 

@@ -30,6 +30,7 @@ HOPPER = [
     "softmax:200x50257:bfloat16",
     "softmax:8x131071:bfloat16",
     "softmax:2000x4096:bfloat16:backward",
+    "softmax:49152x197:float16:backward",
     "softmax:8x131072:bfloat16:backward",
     "softmax:200x50257:bfloat16:backward",
     "ffn:1x4096x14336:bfloat16",
@@ -37,6 +38,7 @@ HOPPER = [
     "ffn:16x4096x32768:bfloat16:backward",
     "ffn:4096x4096x14336:bfloat16:backward",
 ]
+PLAIN = [f"{name}:64x64x64:float16:plain" for name in ("geglu", "prelu", "rms_norm", "softmax", "ffn")]
 UNTRIED = "silu:64x64:float32:untried"
 
 
@@ -50,7 +52,7 @@ def compiled(capability, shared_memory, labels):
 
 @pytest.fixture(scope="module")
 def hopper(cuda):
-    return compiled(90, 232_448, [*HOPPER, UNTRIED])
+    return compiled(90, 232_448, [*HOPPER, *PLAIN, UNTRIED])
 
 
 @pytest.mark.parametrize("label", HOPPER)
@@ -83,6 +85,11 @@ def test_a_remembered_launch_passes_what_triton_passes(hopper, label):
     for kernel in hopper[label]:
         assert kernel["repeats_alike"]
         assert kernel["remembered"] == (release(triton.__version__) in TRIED)
+
+
+@pytest.mark.parametrize("label", PLAIN)
+def test_the_plain_kernels_compile_and_fit_an_older_gpu(hopper, label):
+    assert max(kernel["shared"] for kernel in hopper[label]) <= 101_376
 
 
 def test_an_untried_triton_gets_the_public_launch(hopper):

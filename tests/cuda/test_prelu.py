@@ -55,14 +55,14 @@ def test_neighbours_that_share_a_division_cross_into_the_next_plane(cuda, plane)
 )
 def test_gradients_over_strips_of_several_rows(cuda, small_gpu, monkeypatch, shape, channels):
     small_gpu("prelu", "backward")
-    monkeypatch.setattr(cuda.module("prelu", "backward"), "by_channel", lambda *tensors: False)
+    monkeypatch.setattr(cuda.module("prelu", "backward"), "MANY_STRETCHES", 0)
     cuda.check_gradients("prelu", cuda.randn(*shape), cuda.randn(channels))
 
 
 @pytest.mark.parametrize("pixels", [47, 48, 49, 63, 64, 65, 2047])
 def test_a_short_last_row_is_summed_once(cuda, small_gpu, monkeypatch, pixels):
     small_gpu("prelu", "backward")
-    monkeypatch.setattr(cuda.module("prelu", "backward"), "by_channel", lambda *tensors: False)
+    monkeypatch.setattr(cuda.module("prelu", "backward"), "MANY_STRETCHES", 0)
     x, weight = -torch.ones(pixels, 37, device=cuda.device), torch.arange(37.0, device=cuda.device)
     grad_x, grad_weight = cuda.gradients("prelu", x, weight, upstream=torch.ones_like)
     assert grad_weight.tolist() == [-pixels] * 37
@@ -83,20 +83,20 @@ def test_a_short_last_row_is_summed_once(cuda, small_gpu, monkeypatch, pixels):
     ],
 )
 def test_gradients_channel_by_channel(cuda, launches, small_gpu, shape, channels, is_split):
-    small_gpu("prelu", "channels_backward")
+    small_gpu("prelu", "backward")
     cuda.check_gradients("prelu", cuda.randn(*shape, dtype=torch.bfloat16), cuda.randn(channels))
     assert {name for name, _, _ in launches} == {"grouped_kernel", "channel_kernel", *["sum_kernel"] * is_split}
 
 
 def test_few_channels_are_summed_in_two_steps(cuda, launches):
-    cuda.check_gradients("prelu", cuda.randn(9001, 2), cuda.randn(2), only=["weight"])
-    assert [name for name, _, _ in launches[1:4]] == ["prelu_backward_kernel", "sum_kernel", "sum_kernel"]
+    cuda.check_gradients("prelu", cuda.randn(2**16 + 1, 2), cuda.randn(2), only=["weight"])
+    assert [name for name, _, _ in launches[1:4]] == ["strip_kernel", "sum_kernel", "sum_kernel"]
 
 
 @pytest.mark.parametrize("in_strips", [False, True])
 def test_at_zero_and_nan_the_gradient_takes_the_weight(cuda, monkeypatch, in_strips):
     if in_strips:
-        monkeypatch.setattr(cuda.module("prelu", "backward"), "by_channel", lambda *tensors: False)
+        monkeypatch.setattr(cuda.module("prelu", "backward"), "MANY_STRETCHES", 0)
     x, weight = torch.tensor([[-2, 0, 3, math.nan]], device=cuda.device), torch.full((4,), 0.25, device=cuda.device)
     grad_x, grad_weight = cuda.gradients("prelu", x, weight, upstream=torch.ones_like)
     assert grad_x.tolist() == [[0.25, 0.25, 1, 0.25]]

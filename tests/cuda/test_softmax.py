@@ -15,7 +15,7 @@ def passes(launches):
 @pytest.fixture
 def three_programs(small_gpu):
     """Three rows then fill the GPU and are streamed whole, and a single one is split."""
-    small_gpu("softmax", "long_rows")
+    small_gpu("softmax", "streaming")
 
 
 @pytest.mark.parametrize("width", [17, 24, 65, 1024, 1025, 1031, 1032, 8199])
@@ -60,6 +60,7 @@ def test_special_values_in_body_and_fringe(cuda, launches, width, expected):
     x[4] = torch.finfo(x.dtype).min
     x[5, 0] = 1000
     cuda.check("softmax", x)
+    cuda.check_gradients("softmax", x)
     assert passes(launches) == expected
 
 
@@ -88,13 +89,15 @@ def test_any_layout_and_dim(cuda, shape, data):
 def test_several_odd_rows_in_one_tile(cuda, launches, monkeypatch, width):
     monkeypatch.setattr(cuda.module("softmax", "odd_rows"), "SMALL", 0)
     cuda.check("softmax", cuda.randn(21, width, dtype=torch.bfloat16))
-    assert all(name == "odd_rows_kernel" and fixed["ROWS"] > 1 for name, _, fixed in launches)
+    cuda.check_gradients("softmax", cuda.randn(21, width))
+    assert {name for name, _, _ in launches} == {"odd_rows_kernel", "odd_rows_backward_kernel"}
+    assert all(fixed["ROWS"] > 1 for _, _, fixed in launches)
 
 
 @pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize("peak", [0, 8000, -1])
 def test_gradients_of_long_odd_rows_with_the_peak_in_body_or_fringe(cuda, launches, small_gpu, rows, peak):
-    small_gpu("softmax", "long_rows_backward")
+    small_gpu("softmax", "streaming")
     x = cuda.randn(rows, 17003, scale=1.0)
     x[:, peak] = 9
     cuda.check_gradients("softmax", x)
@@ -103,7 +106,7 @@ def test_gradients_of_long_odd_rows_with_the_peak_in_body_or_fringe(cuda, launch
 
 @pytest.mark.parametrize(("shape", "dim"), [((2, 17001), 1), ((1, 32768), 1), ((1100, 19), 0), ((1100, 9), 0)])
 def test_gradients_of_long_rows_with_a_masked_start(cuda, launches, small_gpu, shape, dim):
-    small_gpu("softmax", "long_rows_backward")
+    small_gpu("softmax", "streaming")
     x = cuda.randn(*shape) - 200
     x.narrow(dim, 0, shape[dim] * 2 // 3).fill_(-math.inf)
     cuda.check_gradients("softmax", x, dim)

@@ -39,7 +39,7 @@ def over_rows(kernel: Any, shape: torch.Size, itemsize: int, *strides: Strides, 
 
     block = flat.block_for(height * width, itemsize)
     # A packed row such as 11,008 is no multiple of a block: narrower blocks of several rows waste less of the last.
-    columns = block if height == 1 else min(next_power_of_2(width), block // 8)
+    columns = block if height == 1 else min(next_power_of_2(width), block // 4)
     rows = block // columns
     programs = flat.programs_for(width, block) if height == 1 else cdiv(height, rows) * cdiv(width, columns)
     return Launch(

@@ -8,11 +8,13 @@ from torch import Tensor
 
 import tilebook
 from tilebook.cuda.arithmetic import exp, read, reciprocal
-from tilebook.cuda.launch import Launch, laid_out_like, planned, scratch
+from tilebook.cuda.launch import laid_out_like, planned, scratch
 from tilebook.cuda.toolchain import tl, triton
 
 from .long_rows_backward import plan_long
+from .odd_rows import alignment, odd_rows_backward_kernel
 from .rows import MASKED, rows_of, tile_rows
+from .streaming import Plan
 
 
 @triton.jit
@@ -32,13 +34,15 @@ def softmax_backward_kernel(
 
 
 @planned
-def plan(
-    sizes: torch.Size, strides: tuple[int, ...], dim: int, itemsize: int, device: torch.device
-) -> tuple[list[Launch], int]:
-    """The launches, and how many partial results pass between them."""
+def plan(sizes: torch.Size, strides: tuple[int, ...], dim: int, itemsize: int, device: torch.device) -> Plan:
     rows = rows_of(sizes, strides, dim, itemsize)
     assert rows  # a contiguous tensor's axes merge
-    return ([rows.in_registers(softmax_backward_kernel)], 0) if rows.fit_registers() else plan_long(rows, device)
+    align = alignment(rows)
+    if not rows.fit_registers(align):
+        return plan_long(rows, align, device)
+    if align > 1:
+        return [rows.in_registers(odd_rows_backward_kernel, align, ALIGN=align)], 0
+    return [rows.in_registers(softmax_backward_kernel)], 0
 
 
 def launch(grad_x: Tensor, grad_out: Tensor, x: Tensor, dim: int) -> None:

@@ -9,12 +9,13 @@ from torch import Tensor
 
 import tilebook
 from tilebook.cuda.arithmetic import exp, read, reciprocal
-from tilebook.cuda.launch import Launch, planned, scratch
+from tilebook.cuda.launch import planned, scratch
 from tilebook.cuda.toolchain import tl, triton
 
 from .long_rows import plan_long
 from .odd_rows import alignment, odd_rows_kernel
 from .rows import MASKED, rows_of, tile_rows
+from .streaming import Plan
 
 
 @triton.jit
@@ -33,10 +34,8 @@ def resident_kernel(
 
 
 @planned
-def plan(
-    sizes: torch.Size, strides: tuple[int, ...], dim: int, itemsize: int, device: torch.device
-) -> tuple[list[Launch], int]:
-    """The launches for this layout, if it can be read in place, and how many partial results pass between them."""
+def plan(sizes: torch.Size, strides: tuple[int, ...], dim: int, itemsize: int, device: torch.device) -> Plan:
+    """It has no launches if this layout cannot be read in place."""
     rows = rows_of(sizes, strides, dim, itemsize)
     if rows is None:
         return [], 0

@@ -3,19 +3,17 @@
 When there are too few to occupy the GPU, each is split among several programs.
 """
 
-import functools
 import math
-from typing import Any
 
 import torch
 
 from tilebook.cuda.arithmetic import exp, reciprocal
-from tilebook.cuda.launch import Launch, cdiv, gpu, next_power_of_2
-from tilebook.cuda.overlap import can_overlap, let_next_kernel_start, wait_for_previous_kernel
+from tilebook.cuda.overlap import let_next_kernel_start, wait_for_previous_kernel
 from tilebook.cuda.toolchain import tl, triton
 
 from .odd_rows import locate
 from .rows import LOWEST, MASKED, Rows
+from .streaming import Plan, share_of, streamed
 
 # All the rows under way must fit in the cache until their second pass. So the longer the row, the larger the program
 # and the fewer on each multiprocessor: (row bytes up to, block bytes, warps, registers for a thread, load ahead).
@@ -112,38 +110,11 @@ def streaming_kernel(
             tl.store(out_rows + at * out_strides[2], y, at < length, eviction_policy="evict_first")
 
 
-def plan_long(rows: Rows, align: int, device: torch.device) -> tuple[list[Launch], int]:
-    """One launch, or two and the number of partial results that pass between them."""
-    width, row_bytes, multiprocessors = rows.shape[2], rows.shape[2] * rows.itemsize, gpu(device).multiprocessors
-    if rows.along_memory:
-        if 2 * rows.tiles(1) < multiprocessors:
-            return streamed(rows, align, 1, 8 * multiprocessors // rows.tiles(1), SPLIT, device)
-        return streamed(rows, align, 1, 1, next(row[1:] for row in STREAMING if row_bytes <= row[0]), device)
-
-    # Narrow tiles make many programs. Wide ones use memory better, above all if they start between boundaries.
-    total = rows.size * rows.itemsize
-    widest = 512 if rows.shape[1] % 16 and total > 2**27 else 256
-    tile_bytes = 64 if total < 2**24 else 128 if width <= 2048 else widest
-    height = rows.side_by_side(tile_bytes)
-    if width <= 2048 and rows.tiles(height) >= multiprocessors:
-        return streamed(rows, 1, height, 1, SIDE_BY_SIDE, device)
-    parts = (16 if tile_bytes == 512 else 4) * multiprocessors // rows.tiles(height)
-    return streamed(rows, 1, height, min(max(parts, 1), max(2048 // height, 64)), SPLIT, device)
-
-
-def streamed(
-    rows: Rows, align: int, height: int, most_parts: int, program: tuple[Any, ...], device: torch.device
-) -> tuple[list[Launch], int]:
-    (block_bytes, warps, registers, ahead), width, tiles = program, rows.shape[2], rows.tiles(height)
-    block = block_bytes // rows.itemsize // height
-    blocks = cdiv(cdiv(width, block), most_parts)
-    parts = cdiv(width, blocks * block)
-    overlap = parts > 1 and can_overlap(device)
-    stream = functools.partial(
-        rows.launch, streaming_kernel, tiles * parts, parts=parts, blocks=blocks, ROWS=height, BLOCK=block, ALIGN=align,
-        AHEAD=ahead, GROUP=16 // rows.itemsize if rows.along_memory else 1, PARTS=next_power_of_2(parts),
-        OVERLAP=overlap, num_warps=warps, maxnreg=registers,
+def plan_long(rows: Rows, align: int, device: torch.device) -> Plan:
+    share = share_of(rows, longest=2048, programs=4, device=device)
+    by_length = next(program for limit, *program in STREAMING if rows.shape[2] * rows.itemsize <= limit)
+    block_bytes, warps, registers, ahead = (by_length if rows.along_memory else SIDE_BY_SIDE) if share.whole else SPLIT
+    return streamed(
+        streaming_kernel, rows, share, block_bytes // rows.itemsize, 2, device, ALIGN=align, AHEAD=ahead,
+        num_warps=warps, maxnreg=registers,
     )  # fmt: skip
-    if parts == 1:
-        return [stream(PASS="both", partials=None)], 0
-    return [stream(PASS="sum"), stream(PASS="write", launch_pdl=overlap)], tiles * height * 2 * next_power_of_2(parts)

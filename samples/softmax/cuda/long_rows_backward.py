@@ -1,17 +1,17 @@
 """The gradient of rows too long for registers: one pass for the sums, and one to write. Few rows are split."""
 
-import functools
 import math
 
 import torch
 
 from tilebook.cuda.arithmetic import exp, read, reciprocal
-from tilebook.cuda.launch import Launch, cdiv, gpu, next_power_of_2
+from tilebook.cuda.overlap import let_next_kernel_start, wait_for_previous_kernel
 from tilebook.cuda.toolchain import tl, triton
 
 from .long_rows import merge
-from .odd_rows import alignment, locate
+from .odd_rows import locate
 from .rows import LOWEST, MASKED, Rows
+from .streaming import Plan, share_of, streamed
 
 # The rows under way should stay in the cache until their second pass, so a longer row takes a larger program:
 # (row bytes up to, block bytes, warps).
@@ -28,7 +28,8 @@ def read_both(x: tl.tensor, grad: tl.tensor, mask: tl.tensor, EVICT: tl.constexp
 def long_rows_backward_kernel(
     grad_x: tl.tensor, grad_out: tl.tensor, x: tl.tensor, partials: tl.tensor, shape: tl.tuple, out_strides: tl.tuple,
     x_strides: tl.tuple, parts: tl.tensor, blocks: tl.tensor, PASS: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK: tl.constexpr, ALIGN: tl.constexpr, GROUP: tl.constexpr, PARTS: tl.constexpr, INDEX: tl.constexpr,
+    BLOCK: tl.constexpr, ALIGN: tl.constexpr, GROUP: tl.constexpr, PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+    INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program takes one of the `parts` of ROWS rows, `blocks` long. PASS is as in long_rows.py."""
     tile, part = tl.program_id(0) // parts, tl.program_id(0) % parts
@@ -42,9 +43,11 @@ def long_rows_backward_kernel(
         partials += (tile.to(INDEX) * ROWS + tl.arange(0, ROWS)[:, None]) * (3 * PARTS)
 
     if PASS == "write":
+        wait_for_previous_kernel(OVERLAP)
         slots, used = partials + tl.arange(0, PARTS)[None, :], tl.arange(0, PARTS)[None, :] < parts
         peaks, totals, products = read(slots, used, LOWEST), read(slots + PARTS, used), read(slots + 2 * PARTS, used)
     else:  # a running maximum and two sums for each GROUP of elements that one thread holds
+        let_next_kernel_start(OVERLAP)
         peaks = tl.full((ROWS, BLOCK // GROUP), LOWEST, tl.float32)
         totals, products = tl.zeros_like(peaks), tl.zeros_like(peaks)
         for block in range(blocks):
@@ -80,30 +83,16 @@ def long_rows_backward_kernel(
             tl.store(out_rows + at, y * (grad - product * scale), mask, eviction_policy="evict_first")
 
 
-def plan_long(rows: Rows, device: torch.device) -> tuple[list[Launch], int]:
-    """One launch, or two and the number of partial results that pass between them."""
-    width, align, multiprocessors = rows.shape[2], alignment(rows), gpu(device).multiprocessors
-    vectors = rows.along_memory and (width % 16 == 0 or align > 1)
-    # The highest tile that leaves most multiprocessors a program. Neighbouring rows then share the longest loads.
-    heights = [rows.side_by_side(tile_bytes) for tile_bytes in (256, 128, 64)]
-    height = next((height for height in heights if 3 * rows.tiles(height) >= 2 * multiprocessors), 0)
-    if height and vectors:
-        _, block_bytes, warps = next(row for row in STREAMING if width * rows.itemsize <= row[0])
-        block, most_parts = block_bytes // rows.itemsize, 1
-    elif height:
-        block, warps, most_parts = 8192 // height, 32, 1
+def plan_long(rows: Rows, align: int, device: torch.device) -> Plan:
+    share = share_of(rows, longest=8192, programs=8, device=device)
+    if not share.whole:
+        elements, warps = 4096 if rows.along_memory else 2048, 8
+    elif rows.along_memory:
+        _, block_bytes, warps = next(row for row in STREAMING if rows.shape[2] * rows.itemsize <= row[0])
+        elements = block_bytes // rows.itemsize
     else:
-        height = rows.side_by_side(128 if rows.size * rows.itemsize > 2**24 else 64)
-        block, warps, programs = (4096, 8, 4) if vectors else (2048 // height, 8, 8)
-        most_parts = min(programs * multiprocessors // rows.tiles(height), max(2048 // height, 64))
-    tiles = rows.tiles(height)
-    blocks = cdiv(cdiv(width, block), most_parts)
-    parts = cdiv(width, blocks * block)
-    stream = functools.partial(
-        rows.launch, long_rows_backward_kernel, tiles * parts, parts=parts, blocks=blocks, ROWS=height, BLOCK=block,
-        ALIGN=align, GROUP=16 // rows.itemsize if vectors else 1, PARTS=next_power_of_2(parts), num_warps=warps,
-        maxnreg=64,  # left to itself the compiler saves registers, by making each load wait for the one before
-    )  # fmt: skip
-    if parts == 1:
-        return [stream(PASS="both", partials=None)], 0
-    return [stream(PASS="sum"), stream(PASS="write")], tiles * height * 3 * next_power_of_2(parts)
+        elements, warps = 8192, 32
+    # Left to itself the compiler saves registers, by making each load wait for the one before.
+    return streamed(
+        long_rows_backward_kernel, rows, share, elements, 3, device, ALIGN=align, num_warps=warps, maxnreg=64
+    )

@@ -58,3 +58,23 @@ def odd_rows_kernel(
     scale = reciprocal(tl.sum(body, 1) + tl.sum(rest, 0))
     tl.store(out + fringe, rest * scale[None, :], inside)
     tl.store(out_rows + column, body * scale[:, None], column < length)
+
+
+@triton.jit
+def odd_rows_backward_kernel(
+    grad_x: tl.tensor, grad_out: tl.tensor, x: tl.tensor, shape: tl.tuple, out_strides: tl.tuple, x_strides: tl.tuple,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, INDEX: tl.constexpr,
+) -> None:  # fmt: skip
+    """The same for the gradient. The three tensors have one layout."""
+    tile = tl.program_id(0)
+    out_rows, x_rows, length, fringe, inside = locate(grad_x, x, shape, x_strides, x_strides, tile, ROWS, ALIGN, INDEX)
+    grad_rows = locate(grad_out, x, shape, x_strides, x_strides, tile, ROWS, ALIGN, INDEX)[0]
+    column = tl.arange(0, BLOCK)[None, :]
+    body, body_grad = read(x_rows + column, column < length, MASKED), read(grad_rows + column, column < length)
+    rest, rest_grad = read(x + fringe, inside, MASKED), read(grad_out + fringe, inside)
+    peak = tl.maximum(tl.max(body, 1), tl.max(rest, 0))
+    body, rest = exp(body - peak[:, None]), exp(rest - peak[None, :])
+    scale = reciprocal(tl.sum(body, 1) + tl.sum(rest, 0))
+    along = (tl.sum(body * body_grad, 1) + tl.sum(rest * rest_grad, 0)) * scale
+    tl.store(grad_x + fringe, rest * scale[None, :] * (rest_grad - along[None, :]), inside)
+    tl.store(out_rows + column, body * scale[:, None] * (body_grad - along[:, None]), column < length)

@@ -87,6 +87,8 @@ class Rows(NamedTuple):
             height, warps = 1024 // block, 2 if self.size < 2**23 and width % 16 == 0 else 1
         else:
             height, warps = 1, 4 if width <= 4096 else 8
+        if align > 1:  # a warp is slow on the fringes of many rows
+            warps = max(warps, height // 4)
         return self.launch(kernel, self.tiles(height), ROWS=height, BLOCK=block, num_warps=min(warps, 16), **fixed)
 
 
