@@ -17,7 +17,7 @@ HOPPER = [
     "prelu:64x256x56x56:bfloat16:backward",
     "prelu:8x64x28x28:bfloat16:backward",
     "prelu:1001x5001:bfloat16:backward",
-    "prelu:101x333x13x13:bfloat16:backward",
+    "prelu:401x333x13x13:bfloat16:backward",
     "linspace:1000003:bfloat16",
     "linspace:1001:int64",
     "rms_norm:8192x5120:bfloat16",

@@ -13,7 +13,7 @@ from tilebook.cuda.toolchain import tl, triton
 
 from .odd_rows import locate
 from .rows import LOWEST, MASKED, Rows
-from .streaming import Plan, share_of, streamed
+from .streaming import Plan, share_of, streamed, tile_and_part
 
 # All the rows under way must fit in the cache until their second pass. So the longer the row, the larger the program
 # and the fewer on each multiprocessor: (row bytes up to, block bytes, warps, registers for a thread, load ahead).
@@ -48,14 +48,14 @@ def streaming_kernel(
     out: tl.tensor, x: tl.tensor, partials: tl.tensor, shape: tl.tuple, out_strides: tl.tuple, x_strides: tl.tuple,
     parts: tl.tensor, blocks: tl.tensor, PASS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
     ALIGN: tl.constexpr, GROUP: tl.constexpr, AHEAD: tl.constexpr, PARTS: tl.constexpr, OVERLAP: tl.constexpr,
-    INDEX: tl.constexpr,
+    KEEP: tl.constexpr, DROP: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program streams one of the `parts` of ROWS rows, `blocks` long: once to sum it, and once to write it.
 
     PASS is "both" for whole rows. Split rows take a launch for "sum" and one for "write", joined by `partials`.
     With AHEAD a block is loaded a turn early, for programs so large that no other shares their multiprocessor.
     """
-    tile, part = tl.program_id(0) // parts, tl.program_id(0) % parts
+    tile, part = tile_and_part(parts, ROWS)
     out_rows, x_rows, length, fringe, inside = locate(out, x, shape, out_strides, x_strides, tile, ROWS, ALIGN, INDEX)
     column = part.to(INDEX) * blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
     if ALIGN > 1:
@@ -68,10 +68,10 @@ def streaming_kernel(
         peaks = tl.full((ROWS, BLOCK // GROUP), LOWEST, tl.float32)
         totals = tl.zeros((ROWS, BLOCK // GROUP), tl.float32)
         if AHEAD:
-            early = read(x_rows, x_strides[2], column, column < length, "evict_last")
+            early = read(x_rows, x_strides[2], column, column < length, KEEP)
         for i in range(blocks):
             at = column + (i + AHEAD) * BLOCK
-            block = read(x_rows, x_strides[2], at, (at < length) & (i + AHEAD < blocks), "evict_last")
+            block = read(x_rows, x_strides[2], at, (at < length) & (i + AHEAD < blocks), KEEP)
             if AHEAD:
                 block, early = early, block
             groups = block.to(tl.float32).reshape(ROWS, BLOCK // GROUP, GROUP)
@@ -93,7 +93,7 @@ def streaming_kernel(
         # Backwards, since the blocks read last are the likeliest to be in the cache still. They may then leave it.
         column += (blocks - 1) * BLOCK
         if AHEAD:
-            early = read(x_rows, x_strides[2], column, column < length, "evict_first")
+            early = read(x_rows, x_strides[2], column, column < length, DROP)
         if PASS == "write":
             wait_for_previous_kernel(OVERLAP)
             each = tl.arange(0, PARTS)[None, :]
@@ -103,15 +103,15 @@ def streaming_kernel(
             tl.store(out + fringe, exp(rest - peak) * reciprocal(total), inside)
         for i in range(blocks):
             at = column - (i + AHEAD) * BLOCK
-            block = read(x_rows, x_strides[2], at, (at < length) & (i + AHEAD < blocks), "evict_first")
+            block = read(x_rows, x_strides[2], at, (at < length) & (i + AHEAD < blocks), DROP)
             if AHEAD:
                 block, early, at = early, block, at + BLOCK
             y = exp(block.to(tl.float32) - peak) * reciprocal(total)
-            tl.store(out_rows + at * out_strides[2], y, at < length, eviction_policy="evict_first")
+            tl.store(out_rows + at * out_strides[2], y, at < length, eviction_policy=DROP)
 
 
 def plan_long(rows: Rows, align: int, device: torch.device) -> Plan:
-    share = share_of(rows, longest=2048, programs=4, device=device)
+    share = share_of(rows, device)
     by_length = next(program for limit, *program in STREAMING if rows.shape[2] * rows.itemsize <= limit)
     block_bytes, warps, registers, ahead = (by_length if rows.along_memory else SIDE_BY_SIDE) if share.whole else SPLIT
     return streamed(

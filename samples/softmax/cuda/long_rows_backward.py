@@ -11,7 +11,7 @@ from tilebook.cuda.toolchain import tl, triton
 from .long_rows import merge
 from .odd_rows import locate
 from .rows import LOWEST, MASKED, Rows
-from .streaming import Plan, share_of, streamed
+from .streaming import Plan, share_of, streamed, tile_and_part
 
 # The rows under way should stay in the cache until their second pass, so a longer row takes a larger program:
 # (row bytes up to, block bytes, warps).
@@ -29,10 +29,10 @@ def long_rows_backward_kernel(
     grad_x: tl.tensor, grad_out: tl.tensor, x: tl.tensor, partials: tl.tensor, shape: tl.tuple, out_strides: tl.tuple,
     x_strides: tl.tuple, parts: tl.tensor, blocks: tl.tensor, PASS: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr, ALIGN: tl.constexpr, GROUP: tl.constexpr, PARTS: tl.constexpr, OVERLAP: tl.constexpr,
-    INDEX: tl.constexpr,
+    KEEP: tl.constexpr, DROP: tl.constexpr, INDEX: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program takes one of the `parts` of ROWS rows, `blocks` long. PASS is as in long_rows.py."""
-    tile, part = tl.program_id(0) // parts, tl.program_id(0) % parts
+    tile, part = tile_and_part(parts, ROWS)
     out_rows, x_rows, length, fringe, inside = locate(grad_x, x, shape, x_strides, x_strides, tile, ROWS, ALIGN, INDEX)
     grad_rows = locate(grad_out, x, shape, x_strides, x_strides, tile, ROWS, ALIGN, INDEX)[0]
     first = part.to(INDEX) * blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -53,7 +53,7 @@ def long_rows_backward_kernel(
         for block in range(blocks):
             column = first + tl.cast(block, INDEX) * BLOCK
             at, mask = column * x_strides[2], column < length
-            values, grads = read_both(x_rows + at, grad_rows + at, mask, "evict_last")
+            values, grads = read_both(x_rows + at, grad_rows + at, mask, KEEP)
             groups, grads = values.reshape(ROWS, BLOCK // GROUP, GROUP), grads.reshape(ROWS, BLOCK // GROUP, GROUP)
             raised = tl.maximum(peaks, tl.max(groups, 2))
             power, decay = exp(groups - raised[:, :, None]), exp(peaks - raised)
@@ -78,13 +78,13 @@ def long_rows_backward_kernel(
         for block in range(blocks):  # backwards, since the blocks read last are the likeliest to be in the cache still
             column = first + tl.cast(blocks - 1 - block, INDEX) * BLOCK
             at, mask = column * x_strides[2], column < length
-            value, grad = read_both(x_rows + at, grad_rows + at, mask, "evict_first")
+            value, grad = read_both(x_rows + at, grad_rows + at, mask, DROP)
             y = exp(value - peak) * scale
-            tl.store(out_rows + at, y * (grad - product * scale), mask, eviction_policy="evict_first")
+            tl.store(out_rows + at, y * (grad - product * scale), mask, eviction_policy=DROP)
 
 
 def plan_long(rows: Rows, align: int, device: torch.device) -> Plan:
-    share = share_of(rows, longest=8192, programs=8, device=device)
+    share = share_of(rows, device)
     if not share.whole:
         elements, warps = 4096 if rows.along_memory else 2048, 8
     elif rows.along_memory:
