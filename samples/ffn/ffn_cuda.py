@@ -1,7 +1,7 @@
 """The feed-forward block in Triton, in three launches: the norm, up and gate with their activation, and down.
 
 A program computes one square of a product. What follows the product is done while that square is still in registers.
-cuda/forward.py is several times faster: it has a kernel for each range of token counts, and cuBLAS for the rest.
+cuda/forward.py is faster: it has a kernel for each range of token counts, and cuBLAS for the rest.
 """
 
 from typing import Any
@@ -130,9 +130,8 @@ def activate(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
 def launch_keeping(out: Tensor, up: Tensor | None, gate: Tensor | None, *arguments: Any) -> None:
     """`up` and `gate` receive the two projections, for the backward pass. A tensor that is not contiguous is copied."""
     *tensors, act_mode, residual_is, eps, alpha, beta = arguments
-    x, up_weight, up_bias, down_weight, down_bias, gate_weight, gate_bias, norm_weight, norm_bias = (
-        tensor if tensor is None else tensor.contiguous() for tensor in tensors
-    )
+    dense: list[Any] = [tensor if tensor is None else tensor.contiguous() for tensor in tensors]
+    x, up_weight, up_bias, down_weight, down_bias, gate_weight, gate_bias, norm_weight, norm_bias = dense
     inner, hidden = up_weight.shape
     if not hidden:  # no gradient depends on them
         return

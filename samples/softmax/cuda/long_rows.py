@@ -112,7 +112,7 @@ def streaming_kernel(
 
 def plan_long(rows: Rows, align: int, device: torch.device) -> Plan:
     share = share_of(rows, device)
-    by_length = next(program for limit, *program in STREAMING if rows.shape[2] * rows.itemsize <= limit)
+    by_length = next(row[1:] for row in STREAMING if rows.shape[2] * rows.itemsize <= row[0])
     block_bytes, warps, registers, ahead = (by_length if rows.along_memory else SIDE_BY_SIDE) if share.whole else SPLIT
     return streamed(
         streaming_kernel, rows, share, block_bytes // rows.itemsize, 2, device, ALIGN=align, AHEAD=ahead,
