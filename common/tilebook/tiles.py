@@ -81,7 +81,8 @@ def unrolled_loop(count: Any, group: int, name: str, submit_before_loop: bool = 
     for first in pypto.loop(
         0, whole, group, name=name, idx_name=f"{name}_first", submit_before_loop=submit_before_loop
     ):
-        yield from (first + step for step in range(group))
+        for step in range(group):  # later releases of PyPTO log an error for a generator expression
+            yield first + step
     if group > 1:
         yield from pypto.loop(
             whole, count, name=f"{name}_rest", idx_name=f"{name}_next", submit_before_loop=submit_before_loop

@@ -56,12 +56,21 @@ def linear_kernel(
             rows, columns = pypto.min(tokens - row, tiling.rows), pypto.min(width - column, tiling.columns)
             left = pypto.view(x, [tiling.rows, padded], [row, 0], valid_shape=[rows, depth])
             right = pypto.view(weight, [tiling.columns, padded], [column, 0], valid_shape=[columns, depth])
-            # EDIT: the formula. The sum starts at the bias and is rounded as it is stored, so no vector core runs.
-            start = None
-            if has_bias:
-                start = {"bias_tensor": pypto.view(bias, [1, tiling.columns], [0, column], valid_shape=[1, columns])}
-            y = pypto.matmul(left, right, out.dtype, b_trans=True, extend_params=start)
+            start = pypto.view(bias, [1, tiling.columns], [0, column], valid_shape=[1, columns]) if has_bias else None
+            y = product(left, right, start, depth, out.dtype, b_trans=True)  # EDIT: the formula.
             pypto.assemble(y, [row, column], out)
+
+
+def product(
+    a: pypto.Tensor, b: pypto.Tensor, bias: pypto.Tensor | None, depth: int, dtype: pypto.DataType, **transposes: bool
+) -> pypto.Tensor:
+    """The sum starts at the bias and is rounded as it is stored, so as a rule no vector core runs."""
+    if bias is None:
+        return pypto.matmul(a, b, dtype, **transposes)
+    if a.dtype == pypto.DT_FP32 and depth % 16:  # with a bias, PyPTO 0.2.0 lets the cube unit misread such an operand
+        pypto.set_vec_tile_shapes(32, 256)
+        return pypto.matmul(a, b, dtype, **transposes) + bias
+    return pypto.matmul(a, b, dtype, **transposes, extend_params={"bias_tensor": bias})
 
 
 @tunable

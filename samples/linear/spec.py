@@ -144,6 +144,7 @@ BOTH = [
     Case("no_inputs_or_bias", (5, 0, 7), **IN_EMU),
     Case("no_tokens", (0, 16, 32), biased=True),
     Case("no_outputs", (3, 16, 0), biased=True),
+    Case("shallow_bias", (2000, 50, 70), biased=True, dtypes=[float32]),
     Case("one_token", (576, 1536)),
     Case("one_of_each", (1, 1, 1), biased=True, **IN_EMU),
     Case("vocabulary", (3, 32, 70_001), biased=True, dtypes=[float16]),

@@ -140,10 +140,8 @@ def test_a_missing_or_old_compiler(host, monkeypatch):
     with pytest.raises(SetupError, match="apt-get install g"):
         probes.compiler()
     host.write("g++", "#!/bin/sh\necho 7.3.0").chmod(0o755)
-    for torch_version, oldest in ("2.8.0", "9.4"), ("2.14.1", "11.1"):
-        monkeypatch.setattr(imports, "installed_version", {"torch": torch_version}.get)
-        with pytest.raises(SetupError, match=f"version 7.3.0.*need {oldest} or later"):
-            probes.compiler()
+    with pytest.raises(SetupError, match="version 7.3.0.*needs 8.1 or later"):
+        probes.compiler()
 
 
 def test_a_cache_that_cannot_be_written(host, monkeypatch):

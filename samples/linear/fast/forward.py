@@ -30,13 +30,9 @@ def transposed_kernel(
             rows, columns = pypto.min(tokens - row, tiling.rows), pypto.min(width - column, tiling.columns)
             left = plain.view_of(x, x_transposed, [tiling.rows, padded], [row, 0], [rows, depth])
             right = plain.view_of(weight, weight_transposed, [tiling.columns, padded], [column, 0], [columns, depth])
+            start = pypto.view(bias, [1, tiling.columns], [0, column], valid_shape=[1, columns]) if has_bias else None
             # EDIT: the formula, as in linear.py.
-            start = None
-            if has_bias:
-                start = {"bias_tensor": pypto.view(bias, [1, tiling.columns], [0, column], valid_shape=[1, columns])}
-            y = pypto.matmul(
-                left, right, out.dtype, a_trans=x_transposed, b_trans=not weight_transposed, extend_params=start
-            )
+            y = plain.product(left, right, start, depth, out.dtype, a_trans=x_transposed, b_trans=not weight_transposed)
             pypto.assemble(y, [row, column], out)
 
 
