@@ -140,7 +140,7 @@ def test_a_missing_or_old_compiler(host, monkeypatch):
     with pytest.raises(SetupError, match="apt-get install g"):
         probes.compiler()
     host.write("g++", "#!/bin/sh\necho 7.3.0").chmod(0o755)
-    with pytest.raises(SetupError, match="version 7.3.0.*needs 8.1 or later"):
+    with pytest.raises(SetupError, match=r"version 7.3.0.*needs 8.1 or later"):
         probes.compiler()
 
 

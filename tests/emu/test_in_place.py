@@ -5,6 +5,7 @@ import textwrap
 import warnings
 from pathlib import Path
 
+import pypto
 import pytest
 import torch
 from hypothesis import given
@@ -78,10 +79,6 @@ UNPROVEN = {
     "a row that is spread": (STORE("t - t[0:1, :]"), ""),
     "results that meet later": (f"a = t * 2.0\n{STORE('a')}\n{KEEP('pypto.exp(t) + a')}", ""),
     "a gather": (STORE("pypto.gather(t, 1, pypto.full([8, 8], 0, pypto.DT_INT32))"), ""),
-    "a read of the new values": (
-        STORE("t * 2.0"),
-        SECOND_LOOP.format(", submit_before_loop=True", "pypto.view(x, [8, 8], [s, 0]) + 1.0", "other"),
-    ),
 }
 
 
@@ -120,6 +117,21 @@ def test_tensors_that_overlap_are_silent_only_where_they_coincide(doubling, shif
     except KernelFault as fault:
         found = {fault.kind}
     assert found == (set() if shift == 0 or abs(shift) >= 16 else {"race"})
+
+
+def test_after_a_barrier_one_argument_reads_what_was_written_through_the_other():
+    @pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
+    def powers(x: pypto.Tensor([pypto.STATIC, pypto.STATIC]), new_x: pypto.Tensor([pypto.STATIC, pypto.STATIC])):
+        pypto.set_vec_tile_shapes(1, 8)
+        for row in pypto.loop(3):
+            for _ in pypto.loop(1, submit_before_loop=True):
+                pypto.assemble(pypto.view(x, [1, 8], [row, 0]) * 2.0, [row + 1, 0], new_x)
+
+    x = torch.ones(4, 8)
+    with warnings.catch_warnings(), host_kernels(allow_partial=True):
+        warnings.simplefilter("error")
+        powers(x, x)
+    assert x[:, 0].tolist() == [1, 2, 4, 8]
 
 
 def test_a_program_is_only_warned_of_a_race_and_gets_its_values(tmp_path):

@@ -54,6 +54,21 @@ def overlapping(tiles: Sequence[Tile]) -> list[tuple[Tile, Tile]]:
     return [(a[2], b[2]) for a, b in itertools.combinations(spans, 2) if a[0] < b[1] and b[0] < a[1]]
 
 
+def publish(tiles: Sequence[Tile], since: int) -> None:
+    """At a barrier, what was written through one argument can be read through another that shares its memory."""
+    if not any(tile.history and tile.data is not tile.home for tile in tiles):
+        return
+    for tile in {id(tile): tile for pair in overlapping(tiles) for tile in pair}.values():
+        if is_published(tile) and tile.history and tile.home is not None:
+            for time in itertools.takewhile(lambda time: time > since, reversed(tile.history.writes)):
+                box = tile.history.writes[time].box
+                tile.home[box] = tile.data[box]
+
+
+def is_published(tile: Tile) -> bool:
+    return type(tile) is Tile and tile.home is not None and tile.data.shape == tile.home.shape
+
+
 def _checked(name: str, tensor: Any, site: Site) -> torch.Tensor:
     if not isinstance(tensor, torch.Tensor):
         raise fault("argument", f"`{name}` is a {type(tensor).__name__}.", "pass a torch.Tensor itself.", site)

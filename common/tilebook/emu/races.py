@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tilebook.emu.alias import owner_of
+from tilebook.emu.arguments import is_published
 from tilebook.emu.dataflow import Access, Dataflow, Use
 from tilebook.emu.state import fault_on_chip, warn
 from tilebook.emu.writes import describe
@@ -95,6 +96,8 @@ def _judge(flow: Dataflow, first: Access, second: Access) -> None:
         if first.writes or second.use is Use.REPLACE or early.graph == late.graph:
             return  # PyPTO orders these, or `memory` has judged them
     elif early.barriers != late.barriers and not second.writes:
+        if is_published(first.tensor) and not second.tensor.is_written:  # else it has a copy of its own
+            return
         problem = f"this reads through {second.tensor.label} what {first.site} wrote through {first.tensor.label}."
         fix = f"read it through {first.tensor.label}; emu gives the old values here, and the chip the new."
         return warn("aliasing", problem, fix, second.site)

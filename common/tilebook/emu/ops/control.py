@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from tilebook.emu import hooks, unrolling
+from tilebook.emu import arguments, hooks, unrolling
 from tilebook.emu.call import this_call
 from tilebook.emu.faults import fault, here, user_frame
 from tilebook.emu.ops.base import misuse, stands_for
@@ -49,6 +49,7 @@ def loop(
     outer, settings = run.iteration, run.settings
     record = Loop(run.clock, run.clock, submit_before_loop)
     if submit_before_loop:  # once, and not before each iteration
+        arguments.publish(run.arguments, since=run.barrier)
         run.barrier, run.flow.barriers = run.clock, run.flow.barriers + 1
     run.had_empty_loop |= not values
     run.loops.append(record)
