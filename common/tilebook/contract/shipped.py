@@ -12,6 +12,7 @@ SAMPLES = {
     "attention": ("attention",),
     "cross_entropy": ("cross_entropy",),
     "ffn": ("ffn",),
+    "gated_delta_rule": ("gated_delta_rule",),
     "linear": ("linear", "quant_linear"),
     "linspace": ("linspace",),
     "moe_gate": ("moe_gate",),
