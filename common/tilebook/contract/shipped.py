@@ -15,6 +15,7 @@ SAMPLES = {
     "gated_delta_rule": ("gated_delta_rule",),
     "linear": ("linear", "quant_linear"),
     "linspace": ("linspace",),
+    "moe": ("grouped_linear", "moe"),
     "moe_gate": ("moe_gate",),
     "paged_attention": ("paged_attention", "write_kv_cache"),
     "prelu": ("prelu",),

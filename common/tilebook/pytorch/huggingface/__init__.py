@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from torch import nn
 
 from tilebook.errors import ArgumentError, SetupError, UnsupportedError
-from tilebook.pytorch.huggingface import attention, layers, mlp, rotary
+from tilebook.pytorch.huggingface import attention, experts, layers, mlp, rotary
 from tilebook.pytorch.huggingface.mlp import LLAMA_FAMILY, FusedGPT2MLP, FusedLlamaMLP, FusedMLP
 
 __all__ = ["LLAMA_FAMILY", "FusedGPT2MLP", "FusedLlamaMLP", "FusedMLP", "SwapReport", "swap_all", "swap_mlps"]
@@ -16,6 +16,7 @@ Part = tuple[str, Callable[[str, nn.Module], bool], Callable[[nn.Module, nn.Modu
 
 _MLP: Part = ("MLP", mlp.is_mlp, mlp.fused)
 _OTHERS: list[Part] = [
+    ("mixture", experts.is_experts, experts.fused),
     ("norm", layers.is_norm, layers.norm),
     ("projection", layers.is_projection, layers.projection),
     ("rotary embedding", rotary.is_rotary, rotary.swap),
@@ -47,11 +48,15 @@ def swap_mlps(model: nn.Module) -> SwapReport:
 
 
 def swap_all(model: nn.Module) -> SwapReport:
-    """As `swap_mlps`, and also the norms, projections, rotary embedding and attention.
+    """As `swap_mlps`, and also the routed experts, norms, projections, rotary embedding and attention.
 
     Move the model to its device first: a part that has no kernel there is left alone.
     """
-    return _swap(model, [_MLP, *_OTHERS])
+    report = _swap(model, [_MLP, *_OTHERS])
+    for name, kind in report.kinds.items():
+        if kind == "mixture":  # the block around the experts is called `mlp`, but was not left alone
+            report.left_alone.pop(name.rpartition(".")[0], None)
+    return report
 
 
 def _swap(model: nn.Module, parts: Sequence[Part]) -> SwapReport:

@@ -12,8 +12,8 @@ from tilebook.errors import UnsupportedError
 
 # Their attention rotates whole heads by pairing the two halves, and then calls transformers' attention interface.
 DECODERS = (
-    "Gemma", "Gemma2", "Gemma3", "Granite", "Llama", "Ministral", "Mistral", "Olmo2", "Qwen2", "Qwen2Moe", "Qwen3",
-    "Qwen3Moe", "SmolLM3",
+    "Gemma", "Gemma2", "Gemma3", "Granite", "Llama", "Ministral", "Mistral", "Mixtral", "Olmo2", "Qwen2", "Qwen2Moe",
+    "Qwen3", "Qwen3Moe", "SmolLM3",
 )  # fmt: skip
 
 
