@@ -7,7 +7,7 @@ import pypto
 import torch
 
 import tilebook
-from tilebook.tiles import UnsupportedError, from_fp32, merge_tiles, split_sum, to_fp32
+from tilebook.tiles import UnsupportedError, from_fp32, in_flight, merge_tiles, split_sum, to_fp32
 
 from .grouped_linear import multiply, multiply_groups, project, rows_of, zero_rows
 from .routing import MOST_EXPERTS, MOST_PAIRS, route
@@ -17,7 +17,7 @@ from .tile_sizes import Tiling, choose_tiling, gather_tile
 ROWS, MATRIX = [pypto.DYNAMIC, pypto.STATIC], [pypto.STATIC, pypto.STATIC]
 
 
-@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU, "stitch_function_max_num": 128})
+@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU, **in_flight(128)})
 def experts_kernel(  # tilebook: ignore[unwritten]
     x: pypto.Tensor(ROWS),
     ends: pypto.Tensor([pypto.STATIC]),  # these four come from routing.py
@@ -61,7 +61,7 @@ def experts_kernel(  # tilebook: ignore[unwritten]
                 g = project(xs, gate, gate_stack, expert, at, valid, pypto.DT_FP32, wide)
                 u = project(xs, up, up_stack, expert, at, valid, pypto.DT_FP32, wide)
                 pypto.set_vec_tile_shapes(min(wide.rows, 32), wide.tile_columns)
-                weight = to_fp32(pypto.view(weights, [wide.rows, 1], [row, 0], valid_shape=[valid[0], 1]))
+                weight = pypto.view(weights, [wide.rows, 1], [row, 0], valid_shape=[valid[0], 1])
                 g = to_fp32(g)
                 h = g / (pypto.exp(g * -1.0) + 1.0) * u  # EDIT: the activation.
                 pypto.assemble(from_fp32(h * weight, hs.dtype), at, hs)
@@ -74,6 +74,7 @@ def experts_kernel(  # tilebook: ignore[unwritten]
     tile = gather_tile(k, hidden)
     step = tile[0] * tiling.vector_merge
     for token in pypto.loop(0, x.shape[0], step, name="combine", idx_name="token", submit_before_loop=True):
+        pypto.set_pass_options(sg_set_scope=1)  # in one task, or the gathered rows would pass through memory
         pypto.set_vec_tile_shapes(*tile)
         own = pypto.view(places, [step, k], [token, 0], valid_shape=[pypto.min(x.shape[0] - token, step), k])
         total = pypto.sum(to_fp32(gather(ys, own)), 1, True)

@@ -7,14 +7,14 @@ import pypto
 import torch
 
 import tilebook
-from tilebook.tiles import chip, cube_depths, from_fp32, split_sum
+from tilebook.tiles import chip, cube_depths, from_fp32, in_flight, split_sum
 
 from .grouped_linear import multiply, rows_of
 from .stacks import groups_in_a_launch
 from .tile_sizes import SumTiling, choose_sum_tiling
 
 
-@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU, "stitch_function_max_num": 128})
+@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU, **in_flight(128)})
 def weight_gradient_kernel(
     grad_y: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),
     x: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),

@@ -9,19 +9,19 @@ from typing import NamedTuple
 import pypto
 import torch
 
-from tilebook.tiles import ceil_div, to_fp32
+from tilebook.tiles import ceil_div, in_flight, to_fp32
 
 from .tile_sizes import even_columns
 
 BLOCK = 128  # pairs in one iteration, and rows in a tile
-SCATTERED = 16 * 256  # pairs in one iteration of the last loop
+SCATTERED = 32 * 256  # pairs in one iteration of the last loop
 MOST_EXPERTS = 512
 MOST_PAIRS = 256 * BLOCK
 
 ROWS = [pypto.DYNAMIC, pypto.STATIC]
 
 
-@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU, "stitch_function_max_num": 128})
+@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU, **in_flight(128)})
 def route_kernel(
     ids: pypto.Tensor(ROWS),  # these three are columns, with a row for each pair
     tokens: pypto.Tensor(ROWS),
@@ -94,7 +94,7 @@ class Routes(NamedTuple):
 def route(ids: torch.Tensor, weights: torch.Tensor, experts: int) -> Routes:
     """`ids` and `weights` are [tokens, k]."""
     tokens = torch.arange(len(ids), dtype=torch.int32, device=ids.device)[:, None].expand(ids.shape)
-    columns = [each.contiguous().view(-1, 1) for each in (ids, tokens, weights)]
+    columns = [each.contiguous().view(-1, 1) for each in (ids, tokens, weights.float())]
     places, ordered_tokens, ordered_weights = (torch.empty_like(column) for column in columns)
     counts, before = (ids.new_empty(ceil_div(ids.numel(), BLOCK), experts + 1, dtype=torch.float32) for _ in range(2))
     ends = ids.new_empty(1, experts + 1)
