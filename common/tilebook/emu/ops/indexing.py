@@ -68,7 +68,8 @@ def gather(x: Tile, dim: int, index: Tile) -> Tile:
 def index_select(x: Tile, dim: int, index: Tile) -> Tile:
     dim = range(x.dim)[dim]
     at: Any = (*[slice(None)] * dim, checked_indices(index, x.static[dim]))
-    x = whole_along(x, dim)
+    if at[-1].numel() and at[-1].max() >= x.data.shape[dim]:  # only then, as the padding may dwarf the tensor
+        x = whole_along(x, dim)
     back = (..., *[None] * (x.dim - dim - 1))
     static = x.static[:dim] + index.static + x.static[dim + 1 :]
     return Tile(x.data[at], static, spread([x, index], lambda a, b: a[at] | b[back]))
