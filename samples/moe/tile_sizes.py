@@ -24,11 +24,14 @@ def even_columns(width: int, most: int = 256) -> int:
     return round_up(ceil_div(width, ceil_div(width, most)), 16)
 
 
-def cube_tiling(rows: int, width: int, merge: int = 1) -> CubeTiling:
-    """A block has up to four tasks. The compiler unrolls it, so a wide layer compiles as quickly as a narrow one."""
+def cube_tiling(rows: int, width: int) -> CubeTiling:
+    """A block has up to four tasks. The compiler unrolls it, so a wide layer compiles as quickly as a narrow one.
+
+    Tall tiles come with work for all the cores, so two make a task, and one loads while the other is stored.
+    """
     columns = even_columns(width)
     tiles = ceil_div(width, columns)
-    merge = merge if tiles % merge == 0 else 1
+    merge = 2 if rows == 128 and tiles % 2 == 0 else 1
     return CubeTiling(rows, columns, merge, max(n for n in (1, 2, 3, 4) if tiles // merge % n == 0))
 
 
@@ -98,7 +101,15 @@ def gather_tile(k: int, hidden: int) -> tuple[int, int, int]:
 def choose_tiling(pairs: int, experts: int, hidden: int, inner: int, dtype: torch.dtype) -> Space[Tiling]:
     rows = tile_height(pairs, experts)
     wide, narrow = cube_tiling(rows, inner), cube_tiling(rows, hidden)
-    rule = Tiling(rows, wide.tile_columns, wide.tasks, narrow.tile_columns, narrow.tasks, 1, 1 if rows == 16 else 4)
+    rule = Tiling(
+        rows=rows,
+        inner_columns=wide.tile_columns,
+        inner_tiles=wide.merge * wide.tasks,
+        hidden_columns=narrow.tile_columns,
+        hidden_tiles=narrow.merge * narrow.tasks,
+        merge=narrow.merge,
+        vector_merge=rows // 16,
+    )
     counts = (1, 2, 3, 4, 8)
     return Space(
         rule,
