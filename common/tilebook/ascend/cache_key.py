@@ -3,10 +3,9 @@
 import weakref
 from typing import Any
 
-import pypto
-
 from tilebook.ascend import private
 from tilebook.ascend.compiles import Key, Part
+from tilebook.ascend.private import pypto
 
 # For each tensor of a kernel: its name and its dynamic axes.
 _declared: weakref.WeakKeyDictionary[private.Kernel, list[tuple[str, list[int]]]] = weakref.WeakKeyDictionary()

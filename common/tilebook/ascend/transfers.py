@@ -5,8 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import pypto
-
+from tilebook.ascend.private import pypto
 from tilebook.ascend.taskgraph import Graph, Listing
 
 _VECTOR_BUFFER, _MEMORY = 0, 15  # in PyPTO's numbering of the places that a tensor can be in

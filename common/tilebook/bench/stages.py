@@ -9,9 +9,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-import pypto
-
 from tilebook.ascend.costmodel import Launch
+from tilebook.ascend.private import pypto
 from tilebook.ascend.taskgraph import Line, Origin, Task
 from tilebook.tiling import chip
 
