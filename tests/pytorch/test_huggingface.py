@@ -152,6 +152,16 @@ def test_a_pretrained_model_says_the_same_through_the_pypto_kernels(name, calls,
     assert calls in capsys.readouterr().out
 
 
+def test_smollm2_says_the_same_with_its_layers_in_one_launch(cpu, capsys):
+    pytest.importorskip("transformers", minversion="5")
+    try:
+        transformers.AutoConfig.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except OSError:
+        pytest.skip("SmolLM2 cannot be downloaded here")
+    assert import_example("one_launch_decode").main(["--tokens", "3", "--no-estimate"]) == 0
+    assert "2 calls of decoder, with 1 compile" in capsys.readouterr().out
+
+
 SMALL_LLAMA = ["--hidden=128", "--inner=192", "--layers=2", "--vocabulary=99", "--prompt=5", "--tokens=3", "--rounds=1"]
 
 

@@ -11,6 +11,7 @@ SAMPLES = {
     "add_rms_norm_quant": ("add_rms_norm_quant",),
     "attention": ("attention",),
     "cross_entropy": ("cross_entropy",),
+    "decoder": ("decoder",),
     "ffn": ("ffn",),
     "gated_delta_rule": ("gated_delta_rule",),
     "linear": ("linear", "quant_linear"),
