@@ -3,7 +3,9 @@
 You will learn how a loop carries state from one iteration to the next: here, that of an online softmax.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import pypto
 import torch
@@ -24,10 +26,11 @@ from tilebook.tiles import (
     wait_for,
 )
 
+from .masks import Index, band, masked, window_for
+
 CUBE_ROWS = 128
 LOWEST = torch.finfo(torch.float32).min
 
-Index = int | pypto.SymbolicScalar
 # For each query, over some of the keys: the top score, the total of exp(score - top), and the values mixed by those.
 State = list[pypto.Tensor]
 
@@ -46,12 +49,14 @@ def attention_kernel(
     k: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),
     v: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),
     out: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),
+    log_total: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),  # for the backward: a column, each head's queries in turn
     all_heads: pypto.Tensor([pypto.DYNAMIC]),  # never read: unlike an int, its length can change with no compile
     mask: pypto.Tensor([pypto.STATIC, pypto.STATIC]),
     dim: int,
     group: int,  # query heads for each head of k and v
     scale: float,
     causal: bool,
+    window: int,  # 0 for none
     tiling: Tiling,
 ):
     """Each score goes from a cube core to a vector core in fp32, and back as a weight: 12 bytes in all, for fp16."""
@@ -62,14 +67,15 @@ def attention_kernel(
     merge_tiles(tiling.merge)
 
     for head in pypto.loop(heads):
-        for row in pypto.loop(0, queries, tiling.queries):
+        for row in pypto.loop(pypto.max(queries - keys, 0) if causal else 0, queries, tiling.queries):
             rows = pypto.min(queries - row, tiling.queries)
             diagonal = row + keys - queries  # under a causal mask, the last key that the block's first query sees
+            first = pypto.max(diagonal - window + 1, 0) if window else 0
             seen = diagonal + rows if causal else keys
 
             # 1. Declare the state outside the loop that carries it.
             carried = new_state(tiling.queries, dim)
-            for key in pypto.loop(0, seen, tiling.keys):
+            for key in pypto.loop(first, seen, tiling.keys):
                 columns = pypto.min(seen - key, tiling.keys)
                 q_block = view_head(q, queries, dim, head, row, tiling.queries, rows)
                 k_block = view_head(k, keys, dim, head // group, key, tiling.keys, columns)
@@ -81,8 +87,7 @@ def attention_kernel(
                 pypto.set_pass_options(sg_set_scope=1)  # these make one task, which holds nothing else
                 scores = scores * scale  # EDIT: the scores.
                 if causal:
-                    at = [0, pypto.max(tiling.keys + key - diagonal, 0)]
-                    scores = scores + pypto.view(mask, scores.shape, at, valid_shape=[rows, columns])
+                    scores = masked(scores, mask, key - diagonal, window)
                 top = pypto.maximum(pypto.amax(scores, -1, True), LOWEST)  # all may be -inf, and -inf - -inf is NaN
                 weights = pypto.exp(scores - top)
                 total = pypto.sum(weights, -1, True)
@@ -98,7 +103,9 @@ def attention_kernel(
                 # 4. Finish, or hand it on. Only what is assigned with [:] reaches the next iteration.
                 top, total, mixed = state
                 if pypto.is_loop_end(key):
-                    pypto.assemble(from_fp32(mixed / total, out.dtype), corner(out, queries, dim, head, row), out)
+                    at, kept_at = corner(out, queries, dim, head, row), [head * queries + row, 0]
+                    pypto.assemble(from_fp32(mixed / total, out.dtype), at, out)  # tilebook: ignore[unwritten]
+                    pypto.assemble(top + pypto.log(total), kept_at, log_total)  # tilebook: ignore[unwritten]
                 else:
                     carried[0][:], carried[1][:], carried[2][:] = top, total, mixed
 
@@ -148,14 +155,19 @@ def scores_of(q: pypto.Tensor, k: pypto.Tensor) -> pypto.Tensor:
 
 
 def product(
-    a: pypto.Tensor, b: pypto.Tensor, b_trans: bool = False, dtype: pypto.DataType = pypto.DT_FP32
+    a: pypto.Tensor,
+    b: pypto.Tensor,
+    a_trans: bool = False,
+    b_trans: bool = False,
+    dtype: pypto.DataType = pypto.DT_FP32,
 ) -> pypto.Tensor:
     """A matmul in the largest tiles that fit. Its loads take half of L1, so the next can arrive meanwhile."""
-    rows = min(a.shape[0], CUBE_ROWS)
+    height, depth = a.shape[::-1] if a_trans else a.shape
+    rows = min(round_up(height, 16), CUBE_ROWS)
     columns = min(b.shape[0 if b_trans else 1], chip.L0_RESULT_BYTES // (4 * rows) // 16 * 16, 512)
-    depths = cube_depths(rows, columns, a.shape[1], pypto.bytes_of(a.dtype), L1_KB // 2)
+    depths = cube_depths(rows, columns, depth, pypto.bytes_of(a.dtype), L1_KB // 2)
     pypto.set_cube_tile_shapes([rows, rows], depths, [columns, columns])
-    return pypto.matmul(a, b, dtype, b_trans=b_trans)
+    return pypto.matmul(a, b, dtype, a_trans=a_trans, b_trans=b_trans)
 
 
 def set_row_tiles(rows: int, width: int, elements: int = 8192) -> None:
@@ -183,6 +195,15 @@ def choose_tiling(queries: int, dim: int, dtype: torch.dtype) -> Space[Tiling]:
     )
 
 
+@tunable
+def choose_window_tiling(queries: int, window: int, dim: int, dtype: torch.dtype) -> Space[Tiling]:
+    """The keys that a block of queries sees are cut into equal blocks, as few as can be."""
+    block = 16 if queries <= 16 else 256 if queries > 128 and window > 64 else 128
+    seen = window + block - 1
+    keys = round_up(ceil_div(seen, ceil_div(seen, 1024)), 128)
+    return replace(choose_tiling.space(queries, dim, dtype), rule=Tiling(queries=block, keys=keys, merge=16, reuse=8))
+
+
 def as_matrix(x: torch.Tensor) -> torch.Tensor:
     """[batch, seq, heads, dim] with a row for each token. It is copied unless it is contiguous."""
     if x.numel() > chip.MAX_ELEMENTS or x.shape[2] * x.shape[3] > chip.MATMUL_LAST_AXIS:
@@ -193,27 +214,39 @@ def as_matrix(x: torch.Tensor) -> torch.Tensor:
     return x.contiguous().flatten(2).flatten(0, 1)
 
 
-def mask_for(q: torch.Tensor, causal: bool, tiling: Tiling) -> torch.Tensor:
-    """0 up to a diagonal that starts at column `tiling.keys`, and -inf past it. Any block's mask is a slice of this."""
-    if not causal:
-        return q.new_empty(1, 1)  # never read
-    shape = tiling.queries, tiling.queries + 2 * tiling.keys
-    return q.new_full(shape, -torch.inf, dtype=torch.float32).triu_(tiling.keys + 1)
-
-
-def launch(
-    out: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, scale: float | None
+def attend(
+    out: torch.Tensor,
+    log_total: torch.Tensor | None,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    causal: bool,
+    scale: float | None,
+    window: int | None,
+    read: Callable[[torch.Tensor], torch.Tensor] = as_matrix,
 ) -> None:
     (batch, queries, heads, dim), (_, keys, kv_heads, _) = q.shape, k.shape
-    if not keys or (causal and queries > keys):  # the first queries see no key, and get 0
-        seeing = out.new_empty(batch, keys, heads, dim)
-        if keys:
-            launch(seeing, q[:, -keys:], k, v, causal, scale)
-        out.zero_()[:, queries - keys :] = seeing
-        return
-    tiling, scale = choose_tiling(queries, dim, q.dtype), float(dim**-0.5 if scale is None else scale)
-    tensors = *map(as_matrix, (q, k, v, out)), q.new_empty(batch * heads), mask_for(q, causal, tiling)
-    attention_kernel(*tensors, dim, heads // kv_heads, scale, bool(causal), tiling)
+    if log_total is None:
+        log_total = q.new_empty(batch, heads, queries, dtype=torch.float32)
+    if not keys or (causal and queries > keys):  # the kernel passes over the queries that see no key
+        out.zero_()
+        log_total.zero_()
+    if keys:
+        window, scale = window_for(window, keys), float(dim**-0.5 if scale is None else scale)
+        tiling = choose_window_tiling(queries, window, dim, q.dtype) if window else choose_tiling(queries, dim, q.dtype)
+        mask = band(q, causal, window, tiling.queries, tiling.keys)
+        tensors = *map(read, (q, k, v, out)), log_total.view(-1, 1), q.new_empty(batch * heads), mask
+        attention_kernel(*tensors, dim, heads // kv_heads, scale, bool(causal), window, tiling)
+
+
+def launch(out: torch.Tensor, *arguments: Any) -> None:
+    attend(out, None, *arguments)
+
+
+def launch_keeping(out: torch.Tensor, kept_out: torch.Tensor, log_total: torch.Tensor, *arguments: Any) -> None:
+    """Runs in place of `launch` when a gradient will be needed. The caller may change `out`, so a copy is kept."""
+    attend(out, log_total, *arguments)
+    kept_out.copy_(out)
 
 
 if __name__ == "__main__":

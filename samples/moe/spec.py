@@ -4,6 +4,7 @@ grouped_linear:  y[t] = x[t] @ weight[g].T, for the rows ends[g - 1] <= t < ends
 moe:             y[t] = the sum over j of weights[t, j] * down(silu(gate(x[t])) * up(x[t])), by expert ids[t, j]
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -78,7 +79,7 @@ def check_ids(ids: Tensor, gate_weight: Tensor, **_: Any) -> None:
 def sizes_of(ends: Tensor, tokens: int) -> list[int]:
     """Of each group, and then of the rows that are in none."""
     edges = [0, *ends.tolist(), tokens]
-    return [end - start for start, end in zip(edges, edges[1:], strict=False)]
+    return [end - start for start, end in itertools.pairwise(edges)]
 
 
 def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:

@@ -99,6 +99,7 @@ TOO_LARGE = {
     "linear": lambda: (huge(1, 2**15), huge(2**24, 2**15)),
     "moe_gate": lambda: (huge(4, 2**38), 1),
     "paged_attention": lambda: (huge(1, 1, 64), *[huge(2**30, 16, 1, 64)] * 2, ONE[None], ONE),
+    "varlen_attention": lambda: (huge(1, 1, 64), *[huge(2**34, 1, 64)] * 2, *[ONE.expand(2)] * 2),
 }
 
 

@@ -138,7 +138,7 @@ def test_an_adapter_added_after_the_swap_is_honoured(cpu):
 @pytest.mark.parametrize(
     ("name", "calls"),
     [
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", "122 rms_norm, 242 linear, 60 rope, 120 attention, 60 ffn"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "122 rms_norm, 242 linear, 60 rope, 60 varlen_attention, 60 ffn"),
         ("distilbert/distilgpt2", "12 ffn, 2 linear"),
     ],
     ids=["smollm2", "gpt2"],

@@ -7,7 +7,7 @@ from tilebook.nn import swap_all
 from tilebook.runtime import backend_for
 
 transformers = pytest.importorskip("transformers", minversion="5.0")
-pytestmark = [pytest.mark.usefixtures("cpu"), pytest.mark.filterwarnings("ignore:.* has no backward kernel")]
+pytestmark = pytest.mark.usefixtures("cpu")
 
 
 @pytest.mark.parametrize(

@@ -5,18 +5,23 @@ import copy
 import pickle
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
 
 from pytorch.support import assert_near, import_example
 from tilebook import ops
 from tilebook.errors import UnsupportedError
 from tilebook.nn import swap_all
+from tilebook.pytorch.huggingface.attention import attend
 from tilebook.pytorch.huggingface.known import DECODERS
+from tilebook.pytorch.huggingface.masks import layout_of
 
 transformers = pytest.importorskip("transformers", minversion="5.0")
-pytestmark = [pytest.mark.usefixtures("cpu"), pytest.mark.filterwarnings("ignore:.* has no backward kernel")]
+pytestmark = [pytest.mark.usefixtures("cpu"), pytest.mark.filterwarnings("error:.* has no backward kernel")]
 TOKENS = torch.arange(14).view(2, 7)
 
 
@@ -71,36 +76,79 @@ def test_generation_with_a_cache(mask, cache):
     options = {"attention_mask": torch.tensor([[1] * 7, mask]), "cache_implementation": cache, "min_new_tokens": 3}
     options |= {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
     got, counts = launches(lambda: model.generate(TOKENS, **options))
-    assert counts["attention"] == 3 * (2 - mask[0])
+    assert counts["attention" if mask[0] else "varlen_attention"] == 3
     assert_near(torch.cat(got.logits), torch.cat(untouched.generate(TOKENS, **options).logits))
 
 
-@torch.no_grad()
-def test_padding_on_the_right():
-    model, untouched, _ = pair()
-    mask = torch.tensor([[1] * 7, [0, 1, 1, 1, 0, 0, 0]])
-    got, counts = launches(lambda: model(TOKENS, mask).logits)
-    assert counts["attention"] == 3
-    assert_near(got, untouched(TOKENS, mask).logits)
+PACKED = {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3], [0, 0, 1, 2, 3, 4, 0]]), "use_cache": False}
+BOTH_SIDES = {"attention_mask": torch.tensor([[1, 1, 0, 0, 0, 0, 0], [0, 1, 1, 1, 1, 1, 0]])}
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "call", "operator"),
+    [
+        ("Llama", {}, BOTH_SIDES, "varlen_attention"),
+        ("Llama", {}, {"attention_mask": torch.tensor([[1, 1, 0, 1, 1, 1, 1]] * 2)}, "varlen_attention"),
+        ("Llama", {}, PACKED, "varlen_attention"),
+        ("Mistral", {"sliding_window": 3}, {}, "attention"),
+        ("Mistral", {"sliding_window": 3}, BOTH_SIDES, "varlen_attention"),
+        ("Mistral", {"sliding_window": 3}, PACKED, "varlen_attention"),
+        ("Gemma3", {"sliding_window": 4}, {}, "attention"),
+    ],
+    ids=["padding", "a_hole", "packed", "a_window", "a_padded_window", "a_packed_window", "gemmas_window"],
+)
+@pytest.mark.filterwarnings("error:.*cannot honour")
+def test_a_mask_takes_one_launch_and_gives_the_same_logits_and_gradients(family, options, call, operator):
+    model, untouched, _ = pair(family, **options)
+    got, counts = launches(lambda: model(TOKENS, labels=TOKENS, **call))
+    assert {name: count for name, count in counts.items() if "attention" in name} == {operator: 1}
+    wanted = untouched(TOKENS, labels=TOKENS, **call)
+    assert_near(got.logits, wanted.logits)
+    (got.loss + wanted.loss).backward()
+    for name, weight in model.named_parameters():
+        assert_near(weight.grad, untouched.get_parameter(name).grad)
+
+
+@pytest.mark.filterwarnings("error:.*cannot honour")
+def test_generation_past_the_window():
+    models = pair("Mistral", sliding_window=4)[:2]
+    options = {"attention_mask": torch.tensor([[1] * 7, [0] * 5 + [1] * 2]), "min_new_tokens": 4, "max_new_tokens": 4}
+    results = [each.generate(TOKENS, output_logits=True, return_dict_in_generate=True, **options) for each in models]
+    assert_near(*(torch.cat(result.logits) for result in results))
+
+
+@given(st.data(), st.integers(1, 3), st.integers(1, 6), st.integers(0, 4), st.integers(0, 2), st.integers(1, 12))
+def test_any_mask_that_is_taken_gives_pytorchs_result(data, batch, queries, cached, spare, window):
+    def bits(chance):
+        row = st.lists(st.integers(0, 9), min_size=batch * keys, max_size=batch * keys)
+        return torch.tensor(data.draw(row)).view(batch, keys) >= chance
+
+    keys = cached + queries + spare
+    own, key = torch.arange(queries)[:, None] + cached, torch.arange(keys)
+    document = bits(data.draw(st.sampled_from([8, 10]))).cumsum(1)
+    mask = (key <= own) & (key > own - window) & (document[:, None] == document[:, own]) & ~bits(7)[:, None]
+    q, (k, v) = torch.randn(batch, 2, queries, 4), torch.randn(2, batch, 2, keys, 4)
+    module = types.SimpleNamespace(config=types.SimpleNamespace(output_attentions=False), layer_idx=0)
+    assume(layout_of(mask) is not None)
+    wanted = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask[:, None])
+    torch.testing.assert_close(attend(module, q, k, v, mask[:, None])[0], wanted.transpose(1, 2))
 
 
 @pytest.mark.parametrize(
     ("family", "options", "call"),
     [
-        ("Llama", {}, {"attention_mask": torch.tensor([[1, 1, 0, 1, 1, 1, 1]] * 2)}),
         ("Llama", {}, {"attention_mask": torch.linspace(-1, 1, 98).view(2, 1, 7, 7)}),
-        ("Llama", {}, {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3]] * 2), "use_cache": False}),
+        ("Llama", {}, {"attention_mask": torch.ones(2, 1, 7, 7, dtype=torch.bool).triu()}),
         ("Llama", {"attention_dropout": 1.0}, {}),
-        ("Mistral", {"sliding_window": 3}, {}),
     ],
-    ids=["a_hole", "a_bias", "packed", "dropout", "a_window"],
+    ids=["a_bias", "the_future", "dropout"],
 )
 @torch.no_grad()
 def test_what_the_kernel_cannot_honour_is_left_to_pytorch(family, options, call):
     model, untouched, _ = pair(family, **options)
     with pytest.warns(match="cannot honour"):
         got, counts = launches(lambda: model.train()(TOKENS, **call).logits)
-    assert not counts["attention"]
+    assert not counts["attention"] and not counts["varlen_attention"]
     assert_near(got, untouched.train()(TOKENS, **call).logits)
 
 
@@ -172,7 +220,7 @@ def test_an_eager_model_runs_our_attention_until_its_config_asks_for_the_weights
     model, untouched, _ = pair(attn_implementation="eager")
     mask = torch.tensor([[1] * 7, [1, 1, 1, 1, 0, 0, 0]])
     got, counts = launches(lambda: model(TOKENS, mask).logits)
-    assert counts["attention"] == 3
+    assert counts["varlen_attention"] == 1
     assert_near(got, untouched(TOKENS, mask).logits)
     model.config.output_attentions = untouched.config.output_attentions = True
     with pytest.warns(match="cannot honour output_attentions"):
@@ -226,6 +274,7 @@ def test_a_swapped_model_compiles_whole():
     assert_near(got, untouched(TOKENS).logits)
 
 
-def test_the_training_example_passes(device):
+def test_the_training_example_passes(device, capsys):
     sizes = ["--hidden=64", "--inner=176", "--layers=1", "--vocabulary=64", "--batch=4", "--length=16", "--dtype=fp32"]
     assert import_example("train_llama").main([f"--device={device}", *sizes]) == 0
+    assert ("1 attention_backward" in capsys.readouterr().out) == (device.type == "cpu")

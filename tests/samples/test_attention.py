@@ -15,6 +15,7 @@ from tilebook.check import runner
 from tilebook.contract import catalog
 from tilebook.contract.operator import Case
 from tilebook.errors import ArgumentError, DtypeError, UnsupportedError
+from tilebook.runtime import backend_for
 from tilebook.runtime.sim import kernel_calls
 
 pytestmark = pytest.mark.filterwarnings("error::tilebook.emu.KernelWarning")
@@ -62,11 +63,31 @@ def test_any_sizes_and_layouts(data, queries, keys, dim, dtype, causal):
     batch, kv_heads, group = (data.draw(st.integers(1, 2)) for _ in range(3))
     q = data.draw(tensors((batch, queries, kv_heads * group, dim), dtype))
     k, v = (data.draw(tensors((batch, keys, kv_heads, dim), dtype)) for _ in "kv")
-    case = Case("drawn", q.shape, example=lambda *_: {"q": q, "k": k, "v": v}, causal=causal)
-    assert runner.check(ATTENTION, case, dtype, "emu", CPU, gradients=False)["problem"] is None
+    window = data.draw(st.none() | st.integers(1, 120)) if causal else None
+    case = Case("drawn", q.shape, example=lambda *_: {"q": q, "k": k, "v": v}, causal=causal, window=window)
+    assert runner.check(ATTENTION, case, dtype, "emu", CPU)["problem"] is None
 
 
-@pytest.mark.filterwarnings("ignore:attention has no backward kernel")
+def test_a_window_counts_the_querys_own_key():
+    zeros = one_head(0, 0, 0, 0)
+    assert ops.attention(zeros, zeros, one_head(1, 2, 3, 4), True, window=2).flatten().tolist() == [1, 1.5, 2.5, 3.5]
+
+
+def test_a_query_that_sees_no_key_adds_nothing_to_the_gradients():
+    given = [x.requires_grad_() for x in (one_head(0, 0, 0), one_head(0, 0), one_head(1, 3))]
+    grads = torch.autograd.grad(ops.attention(*given, causal=True).sum(), given)
+    assert [grad.flatten().tolist() for grad in grads] == [[0, 0, 0], [0, 0], [1.5, 0.5]]
+
+
+def test_training_a_long_head_holds_no_tensor_of_queries_by_keys():
+    given = [torch.zeros(1, 8000, 1, 64, requires_grad=True) for _ in "qkv"]
+    with backend_for("emu").kernels_off(), ops.track() as calls:
+        ops.attention(*given, causal=True).sum().backward()
+    assert [call.operator for call in calls] == ["attention", "attention_backward"]
+    assert max(call.workspace_bytes for call in calls) < 8000 * 8000 / 8
+
+
+@pytest.mark.filterwarnings("error:attention has no backward kernel")
 def test_gradients_are_pytorchs_even_for_a_query_that_sees_no_key():
     q, k, v = (torch.randn(2, length, heads, 8, requires_grad=True) for length, heads in ((5, 4), (3, 2), (3, 2)))
     grad = torch.randn(q.shape)
@@ -87,6 +108,8 @@ def test_gradients_are_pytorchs_even_for_a_query_that_sees_no_key():
         ({"v": torch.ones(1, 6, 2, 8)}, ArgumentError, r"v: expected shape \[1, 5, 2, 8\]"),
         ({"v": torch.ones(1, 5, 2, 8).half()}, DtypeError, "v: expected the input's dtype"),
         ({"scale": float("nan")}, ArgumentError, "scale: expected a number that is finite"),
+        ({"window": 3}, ArgumentError, "window: it needs causal=True"),
+        ({"window": 0, "causal": True}, ArgumentError, "window: expected 1 or more"),
     ],
 )
 def test_bad_arguments_are_named(replace, error, words):
@@ -106,9 +129,9 @@ def kernels(sizes):
 
 
 def test_growing_lengths_and_batches_need_few_kernels():
-    assert len(kernels((1 + keys % 5, 1, keys) for keys in range(2, 70_000, 9999))) == 1
+    assert len(kernels((1 + keys % 5, 1, keys) for keys in range(2, 70_000, 9999))) == 2  # a short cache, and a long
     assert len(kernels((2, 300, keys) for keys in range(300, 70_000, 9999))) == 1
-    assert len(kernels((1, length, length) for length in [*range(1, 2049, 13), 2048, 8999])) == 6
+    assert len(kernels((1, length, length) for length in [*range(1, 2049, 13), 2048, 8999])) == 8
 
 
 @pytest.mark.parametrize("queries", [1, 9])

@@ -23,6 +23,7 @@ SAMPLES = {
     "rms_norm": ("rms_norm",),
     "rope": ("rope",),
     "softmax": ("softmax",),
+    "varlen_attention": ("varlen_attention",),
 }
 
 

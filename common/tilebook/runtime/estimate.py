@@ -66,7 +66,8 @@ def estimate(
         sizes = {name: t.nbytes for name, t in zip(kernel_call.code.co_varnames, kernel_call.tensors, strict=False)}
         moved = _at_valid_shapes(launch.moved, tally, sizes)
         traffic += moved.total()
-        moving, working = _from_memory(moved, sizes) / (gbps * 1e3), launch.work_cycles / chip.CYCLES_PER_US
+        moving = _from_memory(moved, sizes, launch.workspace_bytes) / (gbps * 1e3)
+        working = launch.work_cycles / chip.CYCLES_PER_US
         launch_times.append(Times(working, moving))
         if moving >= working:
             memory_us += moving
@@ -117,13 +118,20 @@ def _at_valid_shapes(
     return result
 
 
-def _from_memory(moved: collections.Counter[Transfer], arguments: dict[str, int]) -> int:
-    """The bytes less the cube's repeated loads. Every matmul counts on the L2 cache to serve those."""
+def _from_memory(moved: collections.Counter[Transfer], arguments: dict[str, int], workspace: int) -> float:
+    """The bytes less the cube's repeated loads. Every matmul counts on the L2 cache to serve those.
+
+    Temporaries move at that cache's rate if the whole workspace fits in it.
+    """
     pooled: collections.Counter[Transfer] = collections.Counter()
     for (tensor, kind), size in moved.items():
         pooled[Transfer(tensor if tensor in arguments else "", kind)] += size
     distinct = arguments | {"": pooled[Transfer("", "store")]}
-    return sum(min(size, distinct[tensor]) if kind == "cube load" else size for (tensor, kind), size in pooled.items())
+    speeds = {"": chip.L2_SPEED_UP if workspace <= chip.L2_BYTES else 1}
+    return sum(
+        (min(size, distinct[tensor]) if kind == "cube load" else size) / speeds.get(tensor, 1)
+        for (tensor, kind), size in pooled.items()
+    )
 
 
 def _busiest_pipe(modelled: costmodel.Modelled) -> str:

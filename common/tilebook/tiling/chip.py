@@ -35,6 +35,7 @@ MAX_ELEMENTS = 2**31 - 1  # in one tensor
 CUBE_FLOPS_PER_CYCLE = CUBE_CORES * 2 * 16**3
 VECTOR_FLOPS_PER_CYCLE = VECTOR_CORES * 64
 ASSUMED_GBPS = 1600.0  # an assumption: the cost model has no limit on memory bandwidth
+L2_BYTES, L2_SPEED_UP = 192 * 2**20, 3  # the cache that all cores share; PyPTO's A2A3.ini has it over 3 times as fast
 
 VARIABLE = "TILEBOOK_CHIP"
 CUBE_CORES_OF = {"910B1": 24, "910B2": 24, "910B3": 20, "910B4": 20}

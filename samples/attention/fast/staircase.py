@@ -53,10 +53,12 @@ def staircase(iterations: int) -> Callable[..., None]:
         v: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),
         out: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),
         all_heads: pypto.Tensor([pypto.DYNAMIC]),
+        log_total: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),
         triangle: pypto.Tensor([pypto.STATIC, pypto.STATIC]),  # the mask of one square: 0, and -inf above its diagonal
         dim: int,
         group: int,
         scale: float,
+        keeps: bool,  # whether to write log_total
         tiling: CausalTiling,
     ):
         heads = all_heads.shape[0]
@@ -85,7 +87,11 @@ def staircase(iterations: int) -> Callable[..., None]:
                                 state = join(state, read_state(carried, first, result))
                                 result = from_fp32(state[2] / state[1], out.dtype)
                             pypto.assemble(result, corner(out, queries, dim, head, row + first), out)
+                            if keeps:
+                                at = [head * queries + row + first, 0]
+                                pypto.assemble(state[0] + pypto.log(state[1]), at, log_total)
                     else:
+                        merge_tiles(min(tiling.merge, 8))  # each join waits for the last, so it is shared among cores
                         columns = pypto.min(earlier - step * tiling.keys, tiling.keys)
                         k_block = view_head(k, keys, dim, head // group, step * tiling.keys, tiling.keys, columns)
                         v_block = view_head(v, keys, dim, head // group, step * tiling.keys, tiling.keys, columns)
@@ -186,10 +192,14 @@ def choose_causal_tiling(queries: int, dim: int, dtype: torch.dtype) -> Space[Ca
     return Space(rule, vary=vary, fits=fits, small=small)
 
 
-def attend_causally(tensors: tuple[torch.Tensor, ...], queries: int, dim: int, group: int, scale: float) -> None:
+def attend_causally(
+    tensors: tuple[torch.Tensor, ...], log_total: torch.Tensor | None, queries: int, dim: int, group: int, scale: float
+) -> None:
     """There are at least as many keys as queries, so each query sees one."""
     q = tensors[0]
     tiling = choose_causal_tiling(queries, dim, q.dtype)
     triangle = q.new_full((tiling.strip, tiling.strip), -torch.inf, dtype=torch.float32).triu_(1)
-    iterations = min(max(SCORES_IN_FLIGHT // (tiling.queries * max(tiling.queries, tiling.keys)), 2), 128)
-    staircase(iterations)(*tensors, triangle, dim, group, scale, tiling)
+    scores = SCORES_IN_FLIGHT * (4 if queries > tiling.queries else 1)  # blocks that wait for each other need more
+    iterations = min(max(scores // (tiling.queries * max(tiling.queries, tiling.keys)), 2), 128)
+    column = triangle.new_empty(1, 1) if log_total is None else log_total.view(-1, 1)
+    staircase(iterations)(*tensors, column, triangle, dim, group, scale, log_total is not None, tiling)

@@ -1,6 +1,10 @@
 """The README's exercise: scores that are capped at 5."""
 
 EDITS = {
-    "spec.py": {"scale_of(q, scale), k)": "scale_of(q, scale), k).clamp(max=5)"},
+    "spec.py": {"for_each_head(k, q))\n    seen =": "for_each_head(k, q)).clamp(max=5)\n    seen ="},
     "mine.py": {"scores = scores * scale": "scores = pypto.minimum(scores * scale, 5.0)"},
+    "mine_backward.py": {
+        "scores = scores * scale": "free, scores = pypto.lt(scores * scale, 5.0), pypto.minimum(scores * scale, 5.0)",
+        "weights * (grad_weights - deltas)": "pypto.where(free, weights * (grad_weights - deltas), 0.0)",
+    },
 }

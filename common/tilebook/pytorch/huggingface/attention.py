@@ -1,31 +1,26 @@
-"""Registers `ops.attention` with transformers' attention interface, under the name "tilebook"."""
+"""Registers our attention kernels with transformers' attention interface, under the name "tilebook"."""
 
 import sys
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from tilebook.environment.torch_private import version_of
 from tilebook.errors import UnsupportedError
 from tilebook.pytorch.huggingface.known import DECODERS, require_kernel, require_known
+from tilebook.pytorch.huggingface.masks import Layout, layout_of
 from tilebook.pytorch.registry import shipped
 
 NAME = "tilebook"
-attention = shipped("attention")
+attention, varlen_attention = shipped("attention"), shipped("varlen_attention")
+LARGE = 6e4  # fp16 holds it, and a score of minus its square has no weight
 
 
-class Span(NamedTuple):
-    """One sequence of a padded batch. It has the keys from `first` up to `end`; later queries see them all."""
-
-    first: int
-    end: int
-    causal_queries: int
-
-
-_spans = WeakTensorKeyDictionary()  # every layer gets the same mask, and reading it waits for the device
+_layouts = WeakTensorKeyDictionary()  # every layer gets the same mask, and reading it waits for the device
 
 
 def is_attention(_name: str, module: nn.Module) -> bool:
@@ -87,33 +82,35 @@ def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mas
     asked = [
         name for name in ("dropout", "softcap", "s_aux", "position_bias", "head_mask") if _is_set(options.get(name))
     ]
-    spans = (
-        None if attention_mask is None else _spans_of(attention_mask, len(query), key.shape[2], module.layer_idx or 0)
-    )
-    if asked or (attention_mask is not None and spans is None):
+    layout = None if attention_mask is None else _layout(attention_mask, query, key, module.layer_idx or 0)
+    if asked or (attention_mask is not None and layout is None):
         from transformers import AttentionInterface
 
-        _warn(asked[0] if asked else "a mask that is not causal with padding")
+        _warn(asked[0] if asked else "a mask that is not made of padding, documents and a causal window")
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
 
     q, k, v, scale = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), options.get("scaling")
     queries = q.shape[1]
-    if spans is None:
+    if layout is None:
         causal = queries > 1 and (module.is_causal if options.get("is_causal") is None else options["is_causal"])
         if causal:  # with no mask, any further keys are the empty slots of a static cache
             k, v = k[:, :queries], v[:, :queries]
         return attention(q, k, v, bool(causal), scale), None
+    if layout.shared is not None:
+        return attention(q, k[:, layout.shared], v[:, layout.shared], layout.causal, scale, layout.window), None
+    return _packed(q, k, v, layout, q.shape[3] ** -0.5 if scale is None else scale), None
 
-    def part(rows: slice, span: Span) -> Tensor:
-        keys, values = k[rows, span.first : span.end], v[rows, span.first : span.end]
-        out = attention(q[rows, : span.causal_queries], keys, values, True, scale)
-        if span.causal_queries == queries:
-            return out
-        return torch.cat([out, attention(q[rows, span.causal_queries :], keys, values, False, scale)], 1)
 
-    if len(set(spans)) == 1:
-        return part(slice(None), spans[0]), None
-    return torch.cat([part(slice(row, row + 1), span) for row, span in enumerate(spans)]), None
+def _packed(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float) -> Tensor:
+    """The batch as one run of tokens. A key that is padding, but lies before a query, is hidden by one more column."""
+    shape = q.shape
+    if layout.hidden is not None:
+        hidden = layout.hidden[:, :, None, None].expand(*k.shape[:3], 1)
+        q, k = F.pad(q, (0, 1), value=LARGE), torch.cat([k, hidden.to(k.dtype) * -LARGE], -1)
+        v = F.pad(v, (0, 1)).masked_fill(hidden, 0.0)
+    tokens = (x.flatten(0, 1) for x in (q, k, v))
+    out = varlen_attention(*tokens, *layout.offsets, layout.causal, scale, layout.window)
+    return out[..., : shape[3]].unflatten(0, shape[:2])
 
 
 def _is_set(option: Any) -> bool:
@@ -125,30 +122,14 @@ def _warn(what: str) -> None:
         warnings.warn(f"tilebook's attention cannot honour {what}, so PyTorch's runs in its place.", stacklevel=3)
 
 
-def _spans_of(mask: Tensor, batch: int, keys: int, layer: int) -> list[Span] | None:
-    """None unless the mask says exactly that."""
-    if torch.compiler.is_compiling() or mask.requires_grad or mask.dim() != 4 or mask.shape[1] != 1:
+def _layout(mask: Tensor, query: Tensor, key: Tensor, layer: int) -> Layout | None:
+    if torch.compiler.is_compiling() or mask.requires_grad or mask.dim() != 4:
         return None
-    if mask.shape[-1] != keys:
+    if mask.shape[1:] != (1, query.shape[2], key.shape[2]):
         return None
     # A write through NumPy or .data is not counted, so what was read serves only the later layers of one pass.
-    version, last_layer, spans = _spans.get(mask, (None, 0, []))
+    version, last_layer, layout = _layouts.get(mask, (None, 0, None))
     if version is None or version != version_of(mask) or layer <= last_layer:
-        spans = [_span(sees) for sees in mask[:, 0].cpu()]
-    _spans[mask] = version_of(mask), layer, spans
-    return None if None in spans else spans * (batch // len(spans))
-
-
-def _span(sees: Tensor) -> Span | None:
-    """`sees` is [queries, keys]. An "eager" model's mask is added to the scores."""
-    if sees.dtype != torch.bool:
-        is_plain = sees.is_floating_point() and ((sees == 0) | (sees <= torch.finfo(sees.dtype).min)).all()
-        return _span(sees == 0) if is_plain else None
-    seen = sees.any(0).nonzero()
-    if not len(seen):
-        return Span(0, 0, len(sees))
-    first, last = int(seen[0]), int(seen[-1])
-    span = Span(first, last + 1, int(sees[:, last].nonzero()[0]) + 1)
-    key, query = torch.arange(sees.shape[1]), torch.arange(len(sees))[:, None]
-    meant = (key >= first) & (key <= last) & (key - last <= query - (span.causal_queries - 1))
-    return span if torch.equal(sees, meant) else None
+        layout = layout_of(mask[:, 0].expand(len(query), -1, -1))
+    _layouts[mask] = version_of(mask), layer, layout
+    return layout
