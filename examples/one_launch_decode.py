@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tilebook import ops
+from tilebook.contract import catalog
 from tilebook.errors import UnsupportedError, plainly
 from tilebook.nn import swap_all
 from tilebook.runtime.estimate import LAUNCH_US, estimate
@@ -141,7 +142,8 @@ def show_estimates(decoder: Decoder) -> None:
     model, tokens = decoder.model.model, decoder.lengths.new_zeros(len(decoder.lengths))
     with Estimates() as ours:
         ops.decoder(**(named := decoder.arguments(tokens)))
-    floor = ops.decoder.operator.bytes_moved(ops.decoder.operator.bind(**named), ()) / (ASSUMED_GBPS * 1e3)
+    operator = catalog.shipped("decoder")
+    floor = operator.bytes_moved(operator.bind(**named), ()) / (ASSUMED_GBPS * 1e3)
 
     layers, model.layers, model.norm = len(model.layers), model.layers[:1], torch.nn.Identity()
     cache = model(tokens[:, None].expand(-1, int(decoder.lengths.max())), use_cache=True).past_key_values

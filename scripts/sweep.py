@@ -71,8 +71,10 @@ def _draw(operator: Operator, rng: random.Random, elements: int) -> Trial | None
         named = operator.named(operator.arguments(dense, dtype)) if math.prod(shape) <= elements else {}
     tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
     largest = max(tensor.numel() for tensor in (*tensors.values(), *as_tuple(operator.infer(**named))))
-    if largest > elements or operator.flops(**named) > elements * FLOPS_PER_ELEMENT:
+    if largest > elements:
         return None
+    if operator.flops(**operator.named(operator.arguments(dense, dtype))) > elements * FLOPS_PER_ELEMENT:
+        return None  # counted on real tensors, since it may read their lengths
     layouts = {name: rng.choice(LAYOUTS) for name, tensor in tensors.items() if tensor.dim() and rng.random() < 0.3}
     layout_seed = rng.random()
 

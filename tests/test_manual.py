@@ -3,6 +3,8 @@
 import inspect
 import os
 import re
+import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -30,6 +32,24 @@ def test_the_tutorial(tmp_path):
             done = subprocess.run(["bash", "-ec", body], cwd=tmp_path, env=env, capture_output=True, text=True)
             assert done.returncode == 0, done.stdout + done.stderr
     assert (tmp_path / "timeline.png").exists() and '"unit_rows"' in (tmp_path / "tilings.json").read_text()
+
+
+@pytest.mark.parametrize("page", sorted(ROOT.glob("samples/*/README.md")), ids=lambda page: page.parent.name)
+def test_a_samples_commands(page, command, monkeypatch):
+    """Its own cases are run elsewhere, and as device code. Here a command with no arguments only lists them."""
+    pytest.importorskip("pypto")
+    lines = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)).splitlines()
+    assert lines
+    for program, *words in (shlex.split(line, comments=True) for line in lines):
+        if program == "tilebook":
+            status, _, text = command(*words)
+            assert status == 0, text
+        else:
+            monkeypatch.setattr(sys, "argv", [str(ROOT / words[0]), *words[1:]])
+            if words[0].startswith("samples/"):
+                sys.argv += ["--run_mode", "emu"] if words[1:] else ["--list"]
+            with pytest.raises(SystemExit, match=r"^0$"):
+                runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 @pytest.mark.parametrize(

@@ -270,13 +270,14 @@ def least_bytes(x: Tensor, k_cache: Tensor, lengths: Tensor, **named: Any) -> in
 
 IN_EMU: dict[str, Any] = {"quick": True, "compiled": False}
 SMALL: dict[str, Any] = {"heads": 4, "kv_heads": 2, "dim": 16, "page_size": 16}
+WIDE_HEADS: dict[str, Any] = SMALL | {"dim": 32}
 ODD: dict[str, Any] = {"heads": 6, "kv_heads": 3, "dim": 10, "page_size": 5}
 
 # EDIT: the cases. The quick ones make the default run.
 CASES = [
     Case("llama", (3, 40, 64, 96), shorter=(0, 16), dtypes=(bfloat16, float16, float32), quick=True, **SMALL),
     Case("qwen2", (2, 40, 64, 96), model="qwen2", dtypes=(float16, float32), **SMALL, **IN_EMU),
-    Case("qwen3", (2, 40, 64, 96), model="qwen3", dtypes=(float32, bfloat16), **SMALL | {"dim": 32}, **IN_EMU),
+    Case("qwen3", (2, 40, 64, 96), model="qwen3", dtypes=(float32, bfloat16), **WIDE_HEADS, **IN_EMU),
     Case("awkward", (3, 93, 77, 101), model="qwen3", shorter=(79, 80), **ODD, **IN_EMU),
     Case("long", (2, 2100, 32, 48), layers=1, dim=16, shorter=(1024,), dtypes=[float32]),
     Case("many_sequences", (70, 9, 32, 48), layers=1, dtypes=[float16], **SMALL),

@@ -3,6 +3,8 @@
 You will learn how a loop takes its bounds from a tensor.
 """
 
+from typing import TypeAlias
+
 import pypto
 import torch
 
@@ -11,7 +13,7 @@ from tilebook.tiles import CubeTiling, cube_depths, round_up, split_rows
 from .stacks import Stack, groups_in_a_launch, stacked
 from .tile_sizes import choose_grouped_tiling
 
-Index = int | pypto.SymbolicScalar
+Index: TypeAlias = int | pypto.SymbolicScalar
 
 
 @pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})

@@ -1,11 +1,13 @@
 """What both passes do with a block of one head. The attention sample explains each piece."""
 
+from typing import TypeAlias
+
 import pypto
 import torch
 
 from tilebook.tiles import L1_KB, UnsupportedError, chip, cube_depths, round_up, to_fp32
 
-Index = int | pypto.SymbolicScalar
+Index: TypeAlias = int | pypto.SymbolicScalar
 
 
 def span(offsets: pypto.Tensor, sequence: Index, tokens: Index) -> tuple[Index, Index]:

@@ -7,4 +7,4 @@ from .forward import as_matrix
 
 
 def launch(*arguments: Any) -> None:
-    plain.launch(*arguments, read=as_matrix)
+    plain.launch(*arguments, read=as_matrix)  # type: ignore[misc]
