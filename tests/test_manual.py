@@ -3,7 +3,6 @@
 import inspect
 import os
 import re
-import runpy
 import shlex
 import subprocess
 import sys
@@ -35,8 +34,8 @@ def test_the_tutorial(tmp_path):
 
 
 @pytest.mark.parametrize("page", sorted(ROOT.glob("samples/*/README.md")), ids=lambda page: page.parent.name)
-def test_a_samples_commands(page, command, monkeypatch):
-    """Its own cases are run elsewhere, and as device code. Here a command with no arguments only lists them."""
+def test_a_samples_commands(page, command):
+    """A script with no arguments is a default run or an example, which other tests make."""
     pytest.importorskip("pypto")
     lines = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)).splitlines()
     assert lines
@@ -44,12 +43,13 @@ def test_a_samples_commands(page, command, monkeypatch):
         if program == "tilebook":
             status, _, text = command(*words)
             assert status == 0, text
+        elif words[1:]:
+            done = subprocess.run(
+                [sys.executable, *words, "--run_mode", "emu"], cwd=ROOT, capture_output=True, text=True
+            )
+            assert done.returncode == 0, done.stdout + done.stderr
         else:
-            monkeypatch.setattr(sys, "argv", [str(ROOT / words[0]), *words[1:]])
-            if words[0].startswith("samples/"):
-                sys.argv += ["--run_mode", "emu"] if words[1:] else ["--list"]
-            with pytest.raises(SystemExit, match=r"^0$"):
-                runpy.run_path(sys.argv[0], run_name="__main__")
+            assert (ROOT / words[0]).is_file()
 
 
 @pytest.mark.parametrize(
