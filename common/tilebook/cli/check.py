@@ -25,7 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_target(parser)
     parser.add_argument("--junit", metavar="FILE", type=options.output_file, help="write the rows as JUnit XML")
     parser.add_argument(
-        "--timeout", metavar="SECONDS", type=options.positive, default=1800.0, help="for each sample (default: 1800)"
+        "--timeout",
+        metavar="SECONDS",
+        type=options.positive,
+        help="for each sample (default: 1800, or 7200 with --all)",
     )
     parser.add_argument(
         "--devices", metavar="all|0,2,5", type=_device_list, help="check each of these chips, side by side"
@@ -67,10 +70,10 @@ def run(args: argparse.Namespace) -> int:
         if args.json or args.junit or args.devices is not None:
             raise SetupError("--pdb checks each sample in this process. Leave out --json, --junit and --devices.")
         return max(sample.main(str(at), [*flags, "--pdb", "--", *names, *args.case]) for at, names in targets.items())
-    to_stderr = "-" in (args.json, args.junit)
+    to_stderr, timeout = "-" in (args.json, args.junit), args.timeout or (7200.0 if args.all else 1800.0)
     console = report.console("-" if to_stderr else None)
     samples = [
-        SampleProcess(target, [*flags, "--", *names, *args.case], backend, timeout=args.timeout, to_stderr=to_stderr)
+        SampleProcess(target, [*flags, "--", *names, *args.case], backend, timeout=timeout, to_stderr=to_stderr)
         for target, names in targets.items()
     ]
     if backend:
