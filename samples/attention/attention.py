@@ -181,9 +181,10 @@ def set_row_tiles(rows: int, width: int, elements: int = 8192) -> None:
 @tunable
 def choose_tiling(queries: int, dim: int, dtype: torch.dtype) -> Space[Tiling]:
     """The number of keys plays no part, so a cache can grow with no compile. Few queries often mean many keys."""
-    block, keys = (16, 2048) if queries <= 16 else (128, 512) if queries <= 512 else (256, 1024)
+    block = 16 if queries <= 16 else 128 if queries <= 128 else 256
+    keys = 2048 if queries <= 16 else 512 if queries <= 512 else 1024
     return Space(
-        Tiling(queries=block, keys=keys, merge=8, reuse=8),
+        Tiling(queries=block, keys=keys, merge=16 if 128 < queries <= 512 else 8, reuse=8),
         vary={
             "keys": (128, 256, 512, 1024, 2048),
             "queries": (16, 64, 128, 256, 512),
