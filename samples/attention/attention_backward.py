@@ -116,7 +116,7 @@ def write_delta(
     for head in pypto.loop(heads, name="delta", idx_name="delta_head"):
         for row in pypto.loop(0, queries, DELTA_ROWS, name="delta_rows", idx_name="delta_row"):
             rows = pypto.min(queries - row, DELTA_ROWS)
-            a, b = (to_fp32(view_head(x, queries, dim, head, row, DELTA_ROWS, rows)) for x in (out, grad_out))
+            a, b = [to_fp32(view_head(x, queries, dim, head, row, DELTA_ROWS, rows)) for x in (out, grad_out)]
             pypto.assemble(pypto.sum(a * b, -1, True), [head * queries + row, 0], delta)
 
 

@@ -64,6 +64,7 @@ def decoder_kernel(
     for layer in pypto.loop(layers, name="layer", idx_name="layer"):
         pages = Pages(page_table, lengths, form.page_size, layer * (k_cache.shape[0] // layers))
 
+        # EDIT: the layer, as in the spec's reference.
         h = add(residual, update)
         normed = from_fp32(rms_norm(h, attention_norm, layer, form.eps), x.dtype)
         qkv = linear(normed, qkv_weight, layer, qkv_width, tiling.qkv)

@@ -19,7 +19,7 @@ from tilebook.ascend import npu, private
 from tilebook.check import runner
 from tilebook.contract import catalog
 from tilebook.contract.backward import gradients_of
-from tilebook.contract.operator import as_tuple
+from tilebook.contract.operator import Backward, as_tuple
 from tilebook.errors import UnsupportedError
 from tilebook.runtime import backend_for, call
 
@@ -94,7 +94,9 @@ def look_at_formats(operator, arguments, label):
 def look_at(operator):
     cases = sorted((case for case in operator.cases if case.runs_on(cuda=False)), key=lambda c: math.prod(c.shape))
     backward = gradients_of(operator)
-    has_backward_kernel = backward and catalog.kernel_file(operator.folder, backward=True)
+    has_backward_kernel = isinstance(operator.backward, Backward) and catalog.kernel_file(
+        operator.folder, backward=True
+    )
     passes = [operator, backward] if has_backward_kernel else [operator]
     for case in (case for case in cases if math.prod(case.shape) <= SMALL or case.quick):
         for dtype in case.dtypes[:1] + tuple(d for d in case.dtypes[1:] if not d.is_floating_point):

@@ -110,6 +110,8 @@ class Bundle:
     def _edits(self, definition: Definition, text: Text) -> Iterator[Edit]:
         module, statement = definition.module, definition.statement
         parents = {child: node for node in ast.walk(statement) for child in ast.iter_child_nodes(node)}
+        if any(re.match(r"(from|import) tilebook\b", ast.unparse(node)) for node in parents if _is_import(node)):
+            raise SetupError(f"Cannot export line {statement.lineno} of {module.__file__}, which imports tilebook.")
         skipped = set()
         for decorator in getattr(statement, "decorator_list", ()):
             if re.match(r"(\w+\.)*tunable\b", ast.unparse(decorator)):
@@ -182,6 +184,10 @@ def _names_for(module: ModuleType, name: str) -> Iterator[str]:
         stem = "plain"
     yield f"{stem}_{name}" if stem.isidentifier() else f"_{name}"
     yield from (f"{name}_{number}" for number in itertools.count(2))
+
+
+def _is_import(node: ast.AST) -> bool:
+    return isinstance(node, ast.Import | ast.ImportFrom)
 
 
 def _is_fast(module: ModuleType) -> bool:
