@@ -56,7 +56,7 @@ def applied(ignore: Collection[str], strict: bool) -> Iterator[None]:
 
 def emit_warning(kind: str, problem: str, fix: str, site: Site, fatal: bool = False) -> None:
     policy = _policies[-1]
-    if kind in policy.ignore or _is_silenced_in_source(kind, site):
+    if kind in policy.ignore or is_silenced_in_source(kind, site):
         return
     if fatal or policy.strict or kind in fatal_kinds.get():
         raise fault(kind, problem, f"{fix} To accept it, end the line with `# tilebook: ignore[{kind}]`.", site)
@@ -65,6 +65,6 @@ def emit_warning(kind: str, problem: str, fix: str, site: Site, fatal: bool = Fa
     warnings.warn_explicit(warning, KernelWarning, *site, registry=_shown.setdefault(site.file, {}))
 
 
-def _is_silenced_in_source(kind: str, site: Site) -> bool:
+def is_silenced_in_source(kind: str, site: Site) -> bool:
     text = "".join(linecache.getline(site.file, line) for line in syntax.place(*site).own_lines)
     return any(not kinds or kind in re.split(r"[\s,]+", kinds) for kinds in _COMMENT.findall(text))

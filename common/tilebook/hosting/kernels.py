@@ -73,6 +73,8 @@ def host_kernels(
         private.intercept(handler, all_threads=True),
     ):
         yield failures
-    if not allow_partial and (gaps := ledger.gaps()):
+    if allow_partial:
+        return
+    if gaps := [gap for gap in ledger.gaps() if not policy.is_silenced_in_source("unwritten", gap[1])]:
         others = "".join(f"\nAlso {site}: {problem}" for problem, site in gaps[1:])
         raise fault("unwritten", gaps[0][0] + others, outputs.FIX, gaps[0][1])
