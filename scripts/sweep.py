@@ -20,7 +20,9 @@ from tilebook.check import runner
 from tilebook.contract import catalog
 from tilebook.contract.dtypes import dtype_name, shape_name
 from tilebook.contract.operator import Case, Operator, Shape, as_tuple
-from tilebook.errors import SetupError, plainly
+from tilebook.errors import SetupError, UnsupportedError, plainly
+from tilebook.runtime import call
+from tilebook.runtime.emu import BACKEND as EMU
 
 # Heads, widths and vocabularies of SmolLM2, Qwen2, Llama 2 and 3, Phi and Gemma.
 MODEL_SIZES = [64, 80, 96, 128, 256, 576, 896, 1536, 2048, 3584, 4096, 4864, 5120, 8192, 11008, 14336]
@@ -83,7 +85,14 @@ def _draw(operator: Operator, rng: random.Random, elements: int) -> Trial | None
         return own | {name: layout(own[name], again) for name, layout in layouts.items()}
 
     case = Case(Case.CUSTOM, shape, example=example, check_gradients=base.check_gradients)
-    operator.infer(**operator.named(operator.arguments(case, dtype)))
+    operator.infer(**operator.named(arguments := operator.arguments(case, dtype)))
+    try:
+        with EMU.kernels_off():
+            call.call(operator, arguments, EMU.name)
+    except UnsupportedError:  # past a limit that the launch names
+        return None
+    except Exception:  # the trial will report it
+        pass
     words = [f"{name}={value}" for name, value in settings.items()]
     words += [f"{name} {layout.__name__[1:]}" for name, layout in layouts.items()]
     return Trial(case, dtype, ", ".join([f"{shape_name(shape)} {dtype_name(dtype)}", *words]))

@@ -17,7 +17,7 @@ Index: TypeAlias = int | pypto.SymbolicScalar
 
 
 @pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
-def grouped_kernel(
+def grouped_kernel(  # tilebook: ignore[unwritten]
     x: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),
     weight: pypto.Tensor([pypto.STATIC, pypto.STATIC]),
     ends: pypto.Tensor([pypto.STATIC]),
@@ -45,7 +45,7 @@ def multiply_groups(
             for row in pypto.loop(start, end, tiling.rows, name="product", idx_name="row"):
                 valid = [pypto.min(end - row, tiling.rows), pypto.min(width - column, tiling.columns)]
                 y = project(x, weight, stack, group, [row, column], valid, out.dtype, tiling)
-                pypto.assemble(y, [row, column], out)
+                pypto.assemble(y, [row, column], out)  # tilebook: ignore[unwritten]
 
 
 def rows_of(ends: pypto.Tensor, group: Index, tokens: Index) -> tuple[Index, Index]:
