@@ -84,7 +84,8 @@ def sizes_of(ends: Tensor, tokens: int) -> list[int]:
 
 def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     *groups, rest = x.split(sizes_of(ends, len(x)))
-    return torch.cat([*map(F.linear, groups, weight), x.new_zeros(len(rest), weight.shape[1])])
+    zeros = F.linear(rest[:, :0], weight[:, :, :0].sum(0))  # a sum of nothing, so that each has a gradient
+    return torch.cat([*map(F.linear, groups, weight), zeros])
 
 
 # EDIT: the activation, for the reference and the gradients.
