@@ -194,6 +194,7 @@ ATTENTION_CASES = [
         **IN_EMU,
     ),
     Case("minus_inf", (1, 2200, 2, 8), example=switched_off, **IN_EMU),
+    Case("large_group", (2, 54, 71, 12), kv_heads=1, dtypes=[float16]),
     Case("negative_length", (3, 5, 2, 8), shorter=(-3, 4), page_size=4, **IN_EMU),
     Case("no_pages", (2, 0, 2, 8), **IN_EMU),
     Case("strided", (2, 140, 4, 8), **with_gaps("q", "v_cache", "page_table", "lengths"), **IN_EMU),

@@ -125,6 +125,8 @@ def launch_paged_attention(
     scale: float | None,
 ) -> None:
     (batch, heads, dim), (_, page_size, kv_heads, _) = q.shape, k_cache.shape
-    tensors, group = plain.as_matrices(q, k_cache, v_cache, page_table, lengths, out), heads // kv_heads
+    if (group := heads // kv_heads) > 32 and dim % 16:  # the device code that PyPTO 0.2.0 makes of this is wrong
+        return plain.launch_paged_attention(out, q, k_cache, v_cache, page_table, lengths, scale)
+    tensors = plain.as_matrices(q, k_cache, v_cache, page_table, lengths, out)
     tiling = choose_tiling(batch, page_size, kv_heads, group, dim, q.dtype)
     many_pages_kernel(*tensors, page_size, group, float(dim**-0.5 if scale is None else scale), tiling)
