@@ -22,7 +22,7 @@ def own_columns(form: Form, stack: int, device: torch.device) -> torch.Tensor:
 
 def spread_queries(q: pypto.Tensor, own: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
     """[heads, dim] as [heads, stack * dim]."""
-    set_tiles(*own.shape, elements=2 * TILE_ELEMENTS)
+    pypto.set_vec_tile_shapes(pypto.get_vec_tile_shapes()[0], round_up(own.shape[1], 16))  # as tall as q's tiles
     dim, own = q.shape[1], to_fp32(own)  # one load, and not one for each slice
     # Each part is a tile of its own: in one task, PyPTO 0.2.0 copies a tile to only one of its places in a concat.
     parts = [q * own[:, first : first + dim] for first in range(0, own.shape[1], dim)]
@@ -58,7 +58,8 @@ def attend(
                 total = pypto.sum(weights, -1, True)
                 wide = times_pieces(from_fp32(weights, q.dtype), v, tiling.piece, transposed=False)
 
-                set_tiles(rows, width)
+                # A scope whose tile is just the cube's tile pulls the matmul in, which PyPTO then refuses.
+                set_tiles(rows if rows % 16 else rows // 2, width)
                 pypto.set_pass_options(sg_set_scope=2)  # the rest is one task
                 mixed = keep_own(wide, own, dim, width)
                 if not pypto.cond(pypto.is_loop_begin(start)):

@@ -14,7 +14,7 @@ from tilebook.tiles import UnsupportedError, chip, from_fp32, in_flight, merge_t
 from .attention import attend, own_columns, spread_queries
 from .layers import add, gated, linear, rms_norm, rope, split_heads
 from .paged_cache import Pages, write
-from .tile_sizes import MOST_ROWS, Form, Tiling, choose_tiling, set_tiles
+from .tile_sizes import MOST_ROWS, Form, Tiling, choose_tiling, set_head_tiles, set_tiles
 
 ROWS = [pypto.DYNAMIC, pypto.STATIC]  # neither a cache's size nor the number of layers needs a new compile
 
@@ -72,6 +72,7 @@ def decoder_kernel(
         queries = pypto.tensor([rows * form.heads, own.shape[1]], x.dtype)
         for token in pypto.loop(batch, name="new_token", idx_name="token", submit_before_loop=True):
             pypto.set_pass_options(sg_set_scope=1)  # one task for each sequence
+            set_head_tiles(form, own.shape[1])
             q, k, v = split_heads(qkv, token, qkv_bias, layer, form)
             if form.has_head_norms:
                 q, k = rms_norm(q, q_norm, layer, form.eps), rms_norm(k, k_norm, layer, form.eps)

@@ -45,7 +45,6 @@ def linear(x: pypto.Tensor, weights: pypto.Tensor, layer: Index, width: int, til
 def split_heads(qkv: pypto.Tensor, token: Index, biases: pypto.Tensor, layer: Index, form: Form) -> list[pypto.Tensor]:
     """One token's q, k and v, each with its bias and with a row for each head."""
     parts, all_heads = [], form.heads + 2 * form.kv_heads
-    set_tiles(form.heads, form.dim)
     qkv = pypto.reshape(qkv, [qkv.shape[0] * all_heads, form.dim])  # this moves nothing, as another loop made it
     for first, heads in (0, form.heads), (form.heads, form.kv_heads), (form.heads + form.kv_heads, form.kv_heads):
         part = to_fp32(pypto.view(qkv, [heads, form.dim], [token * all_heads + first, 0]))

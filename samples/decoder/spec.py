@@ -25,7 +25,7 @@ from tilebook.spec import (
     require_tensor,
 )
 
-HEAD_LIMIT = 256
+HEAD_LIMIT, GROUP_LIMIT = 256, 32
 
 
 # EDIT: the arguments, their checks and the output's shape.
@@ -69,6 +69,11 @@ def infer(
     if q_width % (kv_heads * dim):
         raise ArgumentError(
             f"out_weight: expected heads * {dim} columns, with heads a multiple of {kv_heads}, got {q_width}"
+        )
+    if q_width > GROUP_LIMIT * kv_heads * dim:
+        raise ArgumentError(
+            f"out_weight: expected up to {GROUP_LIMIT} heads for each of the caches' {kv_heads}, got {q_width // dim}. "
+            "Repeat the heads of k and v."
         )
     inner = sizes_of("gate_weight", gate_weight, x, "layers", "inner", "hidden")[1]
     qkv_width = q_width + 2 * kv_heads * dim
@@ -282,6 +287,8 @@ CASES = [
     Case("long", (2, 2100, 32, 48), layers=1, dim=16, shorter=(1024,), dtypes=[float32]),
     Case("many_sequences", (70, 9, 32, 48), layers=1, dtypes=[float16], **SMALL),
     Case("largest_head", (2, 150, 48, 32), heads=2, kv_heads=2, dim=256, model="qwen3", layers=1, dtypes=[float32]),
+    Case("many_heads", (2, 54, 32, 32), heads=64, kv_heads=8, dim=128, model="qwen3", layers=1, dtypes=[float16]),
+    Case("one_cube_tile", (1, 54, 32, 32), heads=16, kv_heads=4, layers=1, dtypes=[bfloat16]),
     Case("one_of_each", (1, 1, 1, 1), layers=1, dim=2, page_size=1, dtypes=[float32]),
     Case("no_layers", (2, 3, 16, 16), layers=0, dim=16, **IN_EMU),
     Case("smollm2", (5, 1100, 576, 1536), kv_heads=3, shorter=(0, 7, 128), dtypes=[bfloat16]),

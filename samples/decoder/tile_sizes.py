@@ -45,6 +45,13 @@ def set_tiles(*shape: int, elements: int = TILE_ELEMENTS) -> None:
     pypto.set_vec_tile_shapes(*tile)
 
 
+def set_head_tiles(form: Form, spread_width: int) -> None:
+    """Tiles of one token's heads. Each query is spread to that width in the same task, so that sets their height."""
+    room = 2 * TILE_ELEMENTS if form.heads * form.dim <= TILE_ELEMENTS // 4 else TILE_ELEMENTS // 2
+    most = min(room // round_up(spread_width, 16), 128)
+    pypto.set_vec_tile_shapes(ceil_div(form.heads, ceil_div(form.heads, most)), round_up(form.dim, 16))
+
+
 def columns_for(width: int) -> int:
     """Each weight is read once whatever the tile, so take the width that leaves the busiest cube core least to load."""
     cores = chip.current().cube_cores

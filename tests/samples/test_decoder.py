@@ -121,6 +121,7 @@ def test_layers_past_the_chips_limit_take_several_launches(monkeypatch):
         ("lengths", lambda lengths: lengths + 13, "expected"),
         ("lengths", lambda lengths: -lengths, "expected"),
         ("qkv_weight", lambda weight: weight[:, 1:], "shape"),
+        ("out_weight", lambda weight: weight.repeat(1, 1, 17), "up to 32 heads"),
         ("down_weight", lambda weight: weight.mT, "shape"),
         ("k_norm", lambda _: None, "both"),
     ],
