@@ -15,6 +15,7 @@ from tilebook.tiles import (
     chip,
     cube_depths,
     from_fp32,
+    in_flight,
     merge_tiles,
     on_each_row,
     round_up,
@@ -111,7 +112,7 @@ def within_limit(matrix: torch.Tensor) -> torch.Tensor:
     return matrix
 
 
-@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
+@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU, **in_flight(32)})
 def int8_kernel(
     x: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),
     weight: pypto.Tensor([pypto.STATIC, pypto.STATIC]),
