@@ -98,7 +98,10 @@ def choose_tiling(rows: int, classes: int, dtype: torch.dtype) -> Space[Tiling]:
         return Tiling(rows=most * tiles, columns=classes, tile_rows=most, tile_columns=piece, merge=1)
 
     def cost(tiles: int) -> float:
-        return waves(ceil_div(rows, most * tiles)) * (tiles * pieces + 1.5)  # a task costs 1.5 tiles beyond its work
+        blocks = ceil_div(rows, most * tiles)
+        # The gathers share a batch of 128 iterations with the blocks, and can push the last few into another.
+        rounds = waves(blocks) + (blocks <= 128 < blocks + ceil_div(rows, GATHERED))
+        return rounds * (tiles * pieces + 1.5)  # a task costs 1.5 tiles beyond its work
 
     longest, third = max(TASK_TILES // pieces, 1), min(round_up(ceil_div(classes, 3), 16), piece)
     # Each size is a compile, so the usual row counts share three.
