@@ -47,7 +47,7 @@ def decoder_kernel(
 ):
     """Each weight, key and value is read once. The sum of the layers' results stays in fp32.
 
-    Where each task of a step needs every task of the step before, one `submit_before_loop` stands for all those waits.
+    Where hundreds of waits would join two steps, one `submit_before_loop` stands for them all.
     """
     (batch, hidden), layers, inner = x.shape, attention_norm.shape[0], down_weight.shape[1]
     rows, qkv_width = tiling.rows, (form.heads + 2 * form.kv_heads) * form.dim
