@@ -117,8 +117,8 @@ chip::Span bytes_of(int buffer) { return chip::touch(chip::Buffer(buffer), 0, ch
 
 
 class Form(ctypes.Structure):
-    _fields_ = [(name, c_int) for name in ("buffer", "type", "order", "rows", "cols", "pad")]
-    _fields_ += [("fixed", c_bool), ("compact", c_bool)]
+    _fields_ = [(name, c_int) for name in ("buffer", "type", "order", "rows", "cols")]
+    _fields_ += [("pad", c_int64), ("padded_to_fractal", c_bool), ("fixed", c_bool), ("compact", c_bool)]
 
 
 class Tile(ctypes.Structure):

@@ -16,7 +16,7 @@ import torch
 
 from tilebook.ascend import diagnosis, private
 from tilebook.ascend.worker import Worker
-from tilebook.environment import builds, host_compiler
+from tilebook.environment import builds, host_compiler, versions
 from tilebook.environment.supervisor import Supervisor
 from tilebook.errors import KernelError, SetupError
 
@@ -51,7 +51,7 @@ def compiled(
     call: KernelCall, memory: int | None = None, then: Callable[[private.HostProgram], Any] = lambda _: None
 ) -> Iterator[Compiled]:
     """Compile `call`, and run `then` in the same worker, whose folder holds OUTPUT. That lasts until the block ends."""
-    private.require_supported_version()
+    versions.require_tried()
     host_compiler.require_compiler()
     standard_headers = _standard_headers()
 

@@ -67,11 +67,16 @@ def model(calls: Sequence[KernelCall], *, timeline: bool = False, memory: int | 
             code, listing = devicecode.read(result.folder), taskgraph.Listing.read(result.folder)
             graph = taskgraph.read(listing, json.loads(_read(call, result, "swim.json")))
         spans = _spans(events, total.cycles)
+        moved = transfers.read(listing)
+        if graph.tasks and not (spans and moved):
+            raise devicecode.unreadable("what the tasks move" if spans else "the pipes' work")
+        if listing.rows and code.instructions and not graph.tasks:
+            raise devicecode.unreadable("when the tasks ran")
         work_cycles = max((end - total.cycles for *_, end in spans), default=0)
         total.launches.append(
             Launch(
                 work_cycles,
-                transfers.read(listing),
+                moved,
                 code.spills,
                 code.buffer_bytes,
                 workspace_bytes=result.outcome,

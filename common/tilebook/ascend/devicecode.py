@@ -12,11 +12,13 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tilebook.errors import UnsupportedError
+
 # PyPTO's C++ element types that we name otherwise. The integers only lose their `_t`.
 _DTYPES = {"float": "fp32", "half": "fp16", "bfloat16_t": "bf16"}
 _TYPE = re.compile(r"using (\w+) = TileTensor<(?:__gm__ )?(\w+), \w+(?:<([\d, ]+)>)?, Hardware::(\w+)>")
 _TILE = re.compile(r"^(\w+TileTensor\w+) (\w+)\((.*)", re.MULTILINE)
-_POINTER = re.compile(r"^(\w+) __\w+__ \*(([A-Z0-9]+)_S\d+_E(\d+)) =", re.MULTILINE)
+_POINTER = re.compile(r"^(\w+) (?:__\w+__ )?\*(([A-Z0-9]+)_S\d+_E(\d+)(?:_T)?) =", re.MULTILINE)
 CALL = re.compile(r"^(?:TileOp::)?([A-Z][\w:]*)(?:<(.*?)>)?\((.*)\);$|^(CAN NOT HANDLE OP: [A-Z_0-9]+)", re.MULTILINE)
 # The operations of PyPTO's last graph that become no call of a tile operation.
 _SILENT = re.compile(r"VIEW|ASSEMBLE|RESHAPE|\w+_ALLOC|BIND_TENSOR|NOP|HUB|PHASE\d|(CV_)?SYNC_\w+|BAR\.\w+")
@@ -68,7 +70,17 @@ def sources(folder: Path) -> list[str]:
 
 
 def task_hash(source: str) -> str:
-    return found[1] if (found := re.search(r"funcHash: (\d+)", source)) else ""
+    if not (found := re.search(r"funcHash: (\d+)", source)):
+        raise unreadable("a task's hash")
+    return found[1]
+
+
+def unreadable(what: str) -> UnsupportedError:
+    """Carrying on would give a figure of 0, or pass code that no rule has seen."""
+    return UnsupportedError(
+        f"tilebook cannot find {what} in what this PyPTO generated. `tilebook doctor` shows which PyPTO that is, and "
+        "`--run_mode emu` does without its code."
+    )
 
 
 def read(folder: Path) -> DeviceCode:
@@ -91,7 +103,12 @@ def parse(source: str) -> DeviceCode:
     }
     pointers = _POINTER.findall(source)  # a few older operations take these in place of tiles
     tiles = {name: Operand(_dtype(element), memory) for element, name, memory, _ in pointers}
-    tiles |= {name: types[alias]._replace(spilled="GMStackBase" in rest) for alias, name, rest in _TILE.findall(source)}
+    declared = _TILE.findall(source)
+    if len(declared) < len(re.findall(r"(?m)^\w*TileTensor\w* ", source)) or any(t[0] not in types for t in declared):
+        raise unreadable("the tiles' types")
+    if len(pointers) < source.count("get_imm("):
+        raise unreadable("the buffers' addresses")
+    tiles |= {name: types[alias]._replace(spilled="GMStackBase" in rest) for alias, name, rest in declared}
     task = task_hash(source)
     instructions: list[Instruction] = []
     for name, template, arguments, unhandled in CALL.findall(source):
@@ -100,6 +117,8 @@ def parse(source: str) -> DeviceCode:
         short = tuple(option.rpartition("::")[2] for option in options)
         at_run_time = bool(re.search(r"RUNTIME_|VALUE_|sym_", arguments))
         instructions.append(Instruction(name or unhandled, short, operands, at_run_time, task, len(instructions)))
+    if declared and not any(each.operands for each in instructions):
+        raise unreadable("the tile operations")
     used = max((int(end) for *_, memory, end in pointers if memory == "UB"), default=0)
     spilled = _most_spilled(instructions)
     return DeviceCode(instructions, used, used + spilled, _most_held(source, tiles) if spilled else 0)

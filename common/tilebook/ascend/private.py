@@ -3,18 +3,16 @@
 import contextlib
 import contextvars
 import ctypes
-import functools
 import inspect
 import json
 import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from tilebook.errors import SetupError
+from tilebook.environment import versions
 from tilebook.tiling import chip
 
 # Importing pypto turns on DEBUG logging for the whole process, unless the root logger has a handler already.
@@ -25,27 +23,10 @@ try:
 finally:
     logging.root.removeHandler(_placeholder)
 
-SUPPORTED_VERSION = "0.2.0"
 RUN_LAST_FUNCTION = "_device_run_once_data_from_host"  # in pypto.runtime, for what `with pypto.function` built
 
 Kernel = Any  # what @pypto.frontend.jit returns
 Handler = Callable[[Kernel, tuple[Any, ...], dict[str, Any]], None]
-
-
-@functools.cache
-def version() -> str:
-    try:
-        return metadata.version("pypto")
-    except metadata.PackageNotFoundError:
-        return "unknown"
-
-
-def require_supported_version() -> None:
-    if version() != SUPPORTED_VERSION:
-        raise SetupError(
-            f"The sim and emu modes support PyPTO {SUPPORTED_VERSION}, but {pypto.__file__} is version {version()}. "
-            f"Run `pip install pypto=={SUPPORTED_VERSION}`, in a shell where CANN's own copy is not on PYTHONPATH."
-        )
 
 
 def source_function(kernel: Kernel) -> Callable[..., None]:
@@ -109,7 +90,9 @@ class HostProgram:
         Returns the bytes of workspace that a launch takes.
         """
         pypto.set_host_options(compile_stage=pypto.CompStage.ALL_COMPLETE)
-        if not model:
+        if not model and versions.require_tried().always_models:
+            _configure_model(timeout_threshold=1)  # in cycles
+        elif not model:
             pypto.config.set_options(runtime_options={"run_mode": pypto.RunMode.NPU.value})
         self._run(self._tensors, [])
         # Asking changes the program: it gives temporaries of symbolic shape the room that a launch never gives them.
@@ -127,7 +110,8 @@ def compile_on_host(
     kernel._verify_options = {"enable_pass_verify": False}
     run = kernel._run_with_cpu
     kernel._convert_tensors_with_metadata = _as_on_a_chip
-    _model_cores(chip.current().cube_cores)
+    kernel._validate_exact_torch_tensors = lambda _: None  # which imports torch.distributed anew in each worker
+    _configure_model()
     # By default PyPTO starts 128 threads for each loop body, all at once, and crashes if the system refuses one.
     pypto.set_global_config("codegen.parallel_compile", 1)
 
@@ -139,6 +123,7 @@ def compile_on_host(
     # PyPTO writes the device source only if it believes in CANN and pto-isa's headers. At this stage it reads neither.
     Path("cann/include/pto").mkdir(parents=True)
     os.environ["ASCEND_HOME_PATH"] = os.environ["PTO_TILE_LIB_CODE_PATH"] = "cann"
+    os.environ.pop("ACCURACY_LEVEL", None)  # with which PyPTO would launch on CANN's own simulator
     _vendor_call(kernel, *args, **kwargs)
 
 
@@ -159,12 +144,12 @@ def is_nz(annotation: Any) -> bool:
     return annotation.format == pypto.TileOpFormat.TILEOP_NZ
 
 
-def _model_cores(cube_cores: int) -> None:
+def _configure_model(**changes: int) -> None:
     """The cost model takes its cores from a file that PyPTO read on import. Have it read an edited copy."""
     settings = json.loads((library_folder() / "configs/tile_fwk_config.json").read_text())
-    simulation = settings["global"]["simulation"]
-    simulation["args"].append(f"Model.aicpuMachineNumber={cube_cores // 4}")  # each runs 4 cube and 8 vector cores
-    simulation["draw_function_graph"] = False
+    simulation, schedulers = settings["global"]["simulation"], chip.current().cube_cores // 4
+    simulation["args"].append(f"Model.aicpuMachineNumber={schedulers}")  # each runs 4 cube and 8 vector cores
+    simulation.update(draw_function_graph=False, **changes)
     Path("settings.json").write_text(json.dumps(settings))
     os.environ["TILEFWK_CONFIG_PATH"] = os.path.abspath("settings.json")
     interface = ctypes.CDLL(str(library_folder() / "libtile_fwk_interface.so"))
@@ -204,12 +189,13 @@ def captured_names(kernel: Kernel) -> dict[str, Any]:
 
 def declares_dtype(annotation: Any) -> bool:
     """Whether a tensor annotation names a dtype. One that does not still reports fp32."""
-    return annotation.status_dtype is not None
+    return getattr(annotation, versions.require_tried().dtype_attribute) is not None
 
 
 def check_annotations_if_asked(kernel: Kernel, tensors: list[Any], annotations: list[Any]) -> None:
-    """PyPTO's own check, with its own errors, which `runtime_debug_mode` 3 turns on."""
-    if (kernel._debug_options or {}).get("runtime_debug_mode") == entry.DebugMode.CHECKATTR:
+    """PyPTO's own check, with its own errors, which some releases always make and `runtime_debug_mode` 3 turns on."""
+    is_asked = (kernel._debug_options or {}).get("runtime_debug_mode") == 3
+    if is_asked or versions.require_tried().always_checks_annotations:
         kernel._check_input_defs_match_tensors(tensors, annotations)
 
 

@@ -1,15 +1,17 @@
 """What an Atlas A2/A3 has instructions for: the dtypes, layouts and sizes that each of PyPTO's tile operations takes.
 
-The rules are those of pto-isa 9.0.0, the headers that the device compiler builds PyPTO's code with. Most breaches fail
-that compile. Some match no branch there and silently do nothing, or the wrong thing. PyPTO itself checks few of them.
+The rules are those of pto-isa 9.0 and 9.1, the headers that the device compiler builds PyPTO's code with. Most breaches
+fail that compile. Some match no branch there and silently do nothing, or the wrong thing. PyPTO checks few of them.
 """
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilebook.ascend.devicecode import Instruction, Operand
+from tilebook.environment import versions
 from tilebook.tiling.chip import ALIGN_BYTES
 
 FLOATS = "fp32 fp16"
@@ -45,7 +47,9 @@ RESULTS = _by_name(
     ("TTransMoveIn TTransMoveOut Tgather TgatherInUB TGatherInL1 TIndexOutcast", STORED),
     ("TIndexAdd", NUMBERS),
 )
-# TIsFinite, TOneHot, TGcd and the scatters take every dtype that PyPTO's front end lets through.
+# What pto-isa 9.1 takes as well.
+WIDER_IN_9_1 = _by_name(("TBitwiseAnd TBitwiseOr TBitwiseNot", "int32 uint32"))
+# TIsFinite, TOneHot, TGcd, the scatters and what 9.1 added take every dtype that PyPTO's front end lets through.
 # The dtypes of the operands, for operations whose result has another.
 SOURCES = _by_name(
     ("TCompare", f"{FLOATS} int32"),
@@ -68,6 +72,8 @@ LOADED_ROWS = 4095
 FRACTAL = 16  # the cube works on blocks of 16 rows by 32 bytes
 # These belong to later chips, or PyPTO's own headers lack them.
 ABSENT = ("MatmulMX", "TLoadAMX", "TLoadBMX", "TExtractMX", "TMoveND2NZ", "TLoadConv", "TStoreConv", "TLog1p")
+ABSENT += ("TCopyUB2L1", "TCopyL0C2UB", "TInterleave", "TDeInterleave", "TQuantMX", "TRadixSelect", "TUniform")
+ABSENT += ("TOnlineSoftmax", "TOnlineSoftmaxUpdate")
 # These walk their tiles one element at a time, so any width will do.
 _BY_ELEMENT = ("TGcd", "TGcdS", "TscatterElementS", "TRange")
 
@@ -86,12 +92,22 @@ def breaches(instructions: list[Instruction]) -> Iterator[Breach]:
             fix = "end the sg_set_scope round the matmul, or read its result through a pypto.view before the scope."
             yield Breach(instruction, "it shares a task with a matmul, but a cube core has no vector unit", fix)
     for instruction in dict.fromkeys(instructions):
+        name = versions.require_tried().renamed.get(instruction.name, instruction.name)
         for rule in _existence, _dtypes, _cast, _column_operand, _comparison, _older_reduction, _vector_sizes, _cube:
-            for problem, fix in rule(instruction):
+            for problem, fix in rule(dataclasses.replace(instruction, name=name)):
                 yield Breach(instruction, problem, fix)
 
 
 Findings = Iterator[tuple[str, str]]  # each is a problem and its fix
+
+
+def _is_isa_9_0() -> bool:
+    return versions.require_tried().isa == "9.0"
+
+
+def _only_copies(instruction: Instruction) -> bool:
+    """Whether this is a broadcast along the axes before the last two."""
+    return instruction.name == "TExpand" and max(map(int, instruction.options)) < versions.require_tried().last_axis - 1
 
 
 def _existence(instruction: Instruction) -> Findings:
@@ -102,10 +118,10 @@ def _existence(instruction: Instruction) -> Findings:
 def _dtypes(instruction: Instruction) -> Findings:
     name, operands = instruction.name, instruction.operands
     if name in RESULTS and operands:
-        yield from _one_of(operands[0], RESULTS[name])
+        yield from _one_of(operands[0], RESULTS[name] + ([] if _is_isa_9_0() else WIDER_IN_9_1.get(name, [])))
     elif name in SOURCES:
         yield from _one_of(operands[-1 if name in ("TExp2", "TExpm1", "TRound") else 1], SOURCES[name])
-    elif name == "TExpand" and instruction.options[-1] in ("2", "3"):  # along an outer axis it only copies
+    elif name == "TExpand" and not _only_copies(instruction):
         yield from _one_of(operands[0], NARROW.split())
     if name == "TIndexPut" and instruction.options[0] == "1":
         yield from _one_of(operands[0], f"{NUMBERS} bf16 int8".split(), " with accumulate=True")
@@ -141,7 +157,10 @@ def _route(source: str, target: str) -> list[str] | None:
 
 
 def _column_operand(instruction: Instruction) -> Findings:
-    """Under combine_axis, an [n, 1] operand is not widened first, and the operation becomes another instruction."""
+    """Under combine_axis, an [n, 1] operand is not widened first, and the operation becomes another instruction.
+
+    In 9.1, which marks such an operand in another way, that one takes the same dtypes as the plain one.
+    """
     if {"LEFT_OPERAND", "RIGHT_OPERAND"} & {*instruction.options}:
         for problem, _ in _one_of(instruction.operands[0], FLOATS.split(), " with an [n, 1] operand"):
             yield problem, "widen that operand with pypto.expand_clone first, or turn combine_axis off."
@@ -154,7 +173,7 @@ def _comparison(instruction: Instruction) -> Findings:
             "cast to fp32 first, which is exact up to 2^24.",
         )
     # With two tensors, these have four tiles: the result, the operands and a scratch tile.
-    if instruction.name in ("TCompare", "THypot") and len(instruction.operands) == 4:
+    if instruction.name in ("TCompare", "THypot") and len(instruction.operands) == 4 and _is_isa_9_0():
         left, right = ([*operand.shape] for operand in instruction.operands[1:3])
         if left != right:
             fix = "compare their difference with 0.0, or give each a tile of its own first, as with `x * 1.0`."
@@ -175,7 +194,7 @@ def _vector_sizes(instruction: Instruction) -> Findings:
     tiles = [operand for operand in instruction.operands if operand.memory == "UB" and operand.shape]
     if instruction.name == "TLoad" and tiles and (1, *tiles[0].shape)[-2] > LOADED_ROWS:
         yield f"a load takes at most {LOADED_ROWS:,} rows, but the tile is {[*tiles[0].shape]}", "use fewer rows."
-    copies = instruction.name == "TExpand" and instruction.options[-1] in ("0", "1")
+    copies = _only_copies(instruction)
     if instruction.name in ("TPad", "TFillPad") or copies:
         result, source = (tile.shape[-1:] if copies else tile.shape[-2:] for tile in tiles[:2])
         if any(have > room for have, room in zip(source, result, strict=False)):

@@ -9,10 +9,12 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tilebook.ascend.devicecode import unreadable
+from tilebook.environment import versions
+
 Graph = dict[str, Any]
 
 _CORES = {"AIV": "vector", "AIC": "cube"}
-_ITERATION_SHIFT = 20  # a task's number is that of its iteration in the batch, and below that its own
 
 
 class Line(NamedTuple):
@@ -58,7 +60,8 @@ class Listing(NamedTuple):
 
     @classmethod
     def read(cls, output: Path) -> "Listing":
-        path = next(output.glob("*/dyn_topo.txt"))
+        if not (path := next(output.glob("*/dyn_topo.txt"), None)):
+            raise unreadable("the list of tasks")
         with path.open() as lines:
             rows = list(csv.DictReader(lines, restkey="waiting"))
         functions = json.loads(path.with_name("program.json").read_text(errors="replace"))["functions"]
@@ -74,18 +77,21 @@ def read(listing: Listing, cores: list[dict[str, Any]]) -> TaskGraph:
     }
     origins = {root: _origins(listing.graphs, root) for root in {row["rootHash"] for row in listing.rows}}
     batches: dict[int, Batch] = collections.defaultdict(dict)
+    task_bits = versions.require_tried().task_bits
     for row in listing.rows:
         batch, number = int(row["seqNo"]), int(row["taskId"])
         origin = origins[row["rootHash"]][int(row["opmagic"])]
-        successors = [int(each) for each in row.get("waiting", ()) if each]
+        successors = [int(each) for each in (row["successors"], *row.get("waiting", ())) if each]
         kind, start, end = ran.get((batch, number), ("", 0, 0))
-        batches[batch][number] = Task(origin, number >> _ITERATION_SHIFT, kind, start, end, successors)
+        batches[batch][number] = Task(origin, number >> task_bits, kind, start, end, successors)
     for tasks in batches.values():
         for task in (tasks[number] for number in last_first(tasks)[::-1]):
             for after in (tasks[number] for number in task.successors):
                 if after.iteration == task.iteration:
                     after.step = max(after.step, task.step + bool(task.cores))
     control = "".join(path.read_text(errors="replace") for path in listing.folder.glob("kernel_aicpu/controlFlow*.cpp"))
+    if not control:
+        raise unreadable("the kernel's loops")
     return TaskGraph(list(batches.values()), "LOOP_BARRIER" in control)
 
 

@@ -6,14 +6,18 @@ unwritten when the script ends.
 """
 
 import argparse
+import atexit
 import contextlib
+import functools
 import importlib.util
 import os
 import runpy
 import sys
 import threading
 import traceback
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from tilebook.cli import options
 from tilebook.errors import SetupError, TilebookError
@@ -53,7 +57,8 @@ def run(args: argparse.Namespace) -> int:
     )
     try:
         with hosted as faults, _without_a_chip(args.run_mode, args.no_npu):
-            _run_as_main(argv, args.is_module)
+            with _exit_handlers_at_the_end():
+                _run_as_main(argv, args.is_module)
             if faults:
                 print("tilebook: the script carried on after a kernel failed.", file=sys.stderr)
                 raise faults[0]
@@ -85,6 +90,32 @@ def _without_a_chip(run_mode: str, no_npu: bool) -> contextlib.AbstractContextMa
         return contextlib.nullcontext()
     os.environ.setdefault("TILE_FWK_DEVICE_ID", "0")  # without it, PyPTO's examples run nothing and exit 0
     return standin.stand_in()
+
+
+@contextlib.contextmanager
+def _exit_handlers_at_the_end() -> Iterator[None]:
+    """What the script gives to atexit runs while its kernels and the stand-in NPU still work."""
+    from unittest import mock
+
+    handlers: list[functools.partial[Any]] = []
+
+    def register(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        handlers.append(functools.partial(function, *args, **kwargs))
+        return function
+
+    def unregister(function: Callable[..., Any], theirs: Callable[..., None] = atexit.unregister) -> None:
+        handlers[:] = [handler for handler in handlers if handler.func != function]
+        theirs(function)
+
+    try:
+        with mock.patch.multiple(atexit, register=register, unregister=unregister):
+            yield
+    finally:
+        while handlers:
+            try:
+                handlers.pop()()
+            except Exception:  # as Python treats it
+                traceback.print_exc()
 
 
 def _run_as_main(argv: list[str], is_module: bool) -> None:

@@ -49,6 +49,15 @@ def as_tiles(
     return tiles, named
 
 
+def check_empty(tiles: Sequence[Tile], site: Site) -> None:
+    """After the kernel has run. An empty tensor does no harm while the kernel works on the others alone."""
+    is_idle = not any(tile.history for tile in tiles)
+    for tile in tiles:
+        if tile.home is not None and not tile.home.numel() and (is_idle or tile.used or tile.history):
+            problem = f"{tile.label} is empty, which no PyPTO operation supports."
+            warn("argument", problem, "return before the call.", site)
+
+
 def overlapping(tiles: Sequence[Tile]) -> list[tuple[Tile, Tile]]:
     spans = [(t.home.data_ptr(), t.home.data_ptr() + t.home.nbytes, t) for t in tiles if t.home is not None]
     return [(a[2], b[2]) for a, b in itertools.combinations(spans, 2) if a[0] < b[1] and b[0] < a[1]]
@@ -83,9 +92,7 @@ def _checked(name: str, tensor: Any, site: Site) -> torch.Tensor:
     if not tensor.is_contiguous():
         problem = f"`{name}` is not contiguous. Once a kernel is compiled, PyPTO ignores strides without a word."
         raise fault("argument", problem, "pass `.contiguous()` inputs, and copy an output back afterwards.", site)
-    if not tensor.numel():
-        warn("argument", f"`{name}` is empty, which no PyPTO operation supports.", "return before the call.", site)
-    elif not 0 < tensor.dim() <= _MAX_RANK:
+    if not 0 < tensor.dim() <= _MAX_RANK:
         problem = f"`{name}` has {tensor.dim()} axes, but a launch takes 1 to {_MAX_RANK}."
         warn("argument", problem, "reshape it before the call.", site)
     return torch.atleast_1d(tensor.detach())

@@ -5,15 +5,17 @@ from typing import Any
 
 import torch
 
+from tilebook.emu.releases import CANN_9_1
+
 builtins: Mapping[str, Any] = {}  # what a kernel's own body sees in place of Python's
 
 
-def note_later(feature: str) -> None:
+def note_later(feature: str, release: str = CANN_9_1) -> None:
     """The kernel has used something that only a later release of PyPTO has."""
 
 
 def needs_later_release() -> bool:
-    """Whether the script has shown that it is not written for PyPTO 0.2.0."""
+    """Whether the script has shown that it is written for another release of PyPTO than the installed one."""
     return False
 
 

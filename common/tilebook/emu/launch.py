@@ -20,6 +20,7 @@ from tilebook.emu.redirect import emulating
 from tilebook.emu.scalar import Scalar
 from tilebook.emu.state import warn
 from tilebook.emu.tile import Tile
+from tilebook.environment import versions
 
 _WRITE_FIX = "write the result with `out[:] = ...` or pypto.assemble."
 
@@ -69,17 +70,20 @@ def execute(
         try:
             body(tiles, axes)
         except AttributeError as error:
-            if error.obj is not pypto or error.name not in releases.NAMES:
+            if error.obj is not pypto or error.name not in releases.LACKING:
                 raise
-            problem = f"pypto.{error.name} needs {releases.NAMES[error.name]}, and this check is for PyPTO 0.2.0."
-            fix = "build it from the operations of 0.2.0, or run the script with `tilebook run`, which has it."
+            needed, installed = releases.LACKING[error.name], versions.require_tried().name
+            problem = f"pypto.{error.name} needs {needed}, and this check is for PyPTO {installed}."
+            fix = f"build it from the operations of {installed}, or run the script with `tilebook run`, which has it."
             raise fault("release", problem, fix, raised_at(error)) from None
+        arguments.check_empty(tiles, site)
         outputs = [tile for tile in run.arguments if _is_output(tile)]
         written = [_finished(tile, len(outputs) > 1) for tile in outputs]
         _check_views(run)
         written += _unreached_outputs(run, tiles, name, site)
         races.check(run.flow)
-        temporaries.check(run)
+        if versions.require_tried().overlaps_temporaries:
+            temporaries.check(run)
     return written
 
 

@@ -1,4 +1,4 @@
-"""What the parser of PyPTO 0.2.0 refuses in the body of a kernel or of a frontend.function."""
+"""What PyPTO's parser refuses in the body of a kernel or of a frontend.function."""
 
 import ast
 import collections

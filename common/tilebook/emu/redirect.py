@@ -13,10 +13,10 @@ from typing import Any
 
 import pypto
 
-from tilebook.ascend import private
 from tilebook.emu import ops
 from tilebook.emu.call import Call
 from tilebook.emu.state import current
+from tilebook.environment import versions
 
 
 def _jump(*args: Any, _target: Any, **kwargs: Any) -> Any:
@@ -42,10 +42,28 @@ def _positional_names(function: Callable[..., Any]) -> list[str]:
     return [p.name for p in inspect.signature(function).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
 
 
+def _swap(name: str, ours: Callable[..., Any]) -> "_Swap | _MethodSwap":
+    path, _, attribute = name.rpartition(".")
+    owner = _OWNERS.get(path) or getattr(pypto, path)
+    function = getattr(owner, attribute)
+    return _Swap(name, function, ours) if inspect.isfunction(function) else _MethodSwap(owner, attribute, ours)
+
+
+class _MethodSwap:
+    """For a method that is written in C++, and so has no code to swap."""
+
+    def __init__(self, owner: type, name: str, ours: Callable[..., Any]) -> None:
+        self.owner, self.name, self.ours, self.theirs = owner, name, ours, vars(owner)[name]
+
+    def apply(self) -> None:
+        setattr(self.owner, self.name, lambda *args: (self.ours if current.run else self.theirs)(*args))
+
+    def undo(self) -> None:
+        setattr(self.owner, self.name, self.theirs)
+
+
 class _Swap:
-    def __init__(self, name: str, ours: Callable[..., Any]) -> None:
-        owner, _, attribute = name.rpartition(".")
-        function = getattr(_OWNERS.get(owner) or getattr(pypto, owner), attribute)
+    def __init__(self, name: str, function: Any, ours: Callable[..., Any]) -> None:
         self.function = function = getattr(function, "installed", function)  # under a wrapper from `hosting.later`
         self.code, self.defaults = function.__code__, function.__kwdefaults__
         copy = types.FunctionType(self.code, function.__globals__, None, function.__defaults__, function.__closure__)
@@ -74,7 +92,7 @@ class _Swap:
 
 
 _lock = threading.Lock()
-_swaps: list[_Swap] = []
+_swaps: list[_Swap | _MethodSwap] = []
 _running = 0
 
 
@@ -83,8 +101,8 @@ def emulating(run: Call) -> Iterator[None]:
     global _running
     with _lock:
         if not _swaps:
-            private.require_supported_version()
-            _swaps.extend([_Swap(name, ours) for name, ours in ops.redirected().items()])
+            versions.require_tried()
+            _swaps.extend([_swap(name, ours) for name, ours in ops.redirected().items()])
         if not _running:
             for swap in _swaps:
                 swap.apply()

@@ -16,6 +16,7 @@ from tilebook.emu.trace import Diverged, in_debugger
 
 # The bits of `Scalar.sources`: a loop's index, an element of a tensor, and one of a tensor that is no argument.
 FROM_INDEX, FROM_DATA, FROM_TEMPORARY = 1, 2, 4
+_IS_NATIVE = pypto.SymbolicScalar is pypto.pypto_impl.SymbolicScalar  # a C++ class, whose constructor must run
 
 
 class Element(NamedTuple):
@@ -38,6 +39,8 @@ class Scalar(pypto.SymbolicScalar):
     elements: tuple[Element, ...] = ()  # the first few that it was worked out from
 
     def __init__(self, value: int, form: int, strict: bool = True, sources: int = 0) -> None:
+        if _IS_NATIVE:
+            super().__init__(value)
         self.value, self.form, self.strict, self.sources = value, form, strict, sources
 
     def __repr__(self) -> str:
@@ -58,6 +61,9 @@ class Scalar(pypto.SymbolicScalar):
 
     def is_symbol(self) -> bool:
         return False
+
+    def simplify(self) -> "Scalar":
+        return self
 
     def as_variable(self) -> None:
         """A hint to PyPTO's code generator, with no bearing on values."""

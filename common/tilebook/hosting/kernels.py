@@ -13,7 +13,7 @@ from tilebook.emu.faults import fault
 from tilebook.emu.host import simulate
 from tilebook.emu.launch import launch
 from tilebook.errors import SetupError, TilebookError, UnsupportedError
-from tilebook.hosting import cost_model, graphs, standin
+from tilebook.hosting import cost_model, first_release, graphs, standin
 from tilebook.hosting.language import whole_language
 
 
@@ -49,9 +49,9 @@ def host_kernels(
         for note in simulate(KernelCall(kernel, args, kwargs), emulate):
             warnings.warn(note.removeprefix("warning: "), stacklevel=1)
 
-    def run_graph(graph: graphs.Graph, args: tuple[Any, ...]) -> None:
+    def run_graph(graph: graphs.Graph | first_release.PlainCall, args: tuple[Any, ...]) -> None:
         if run_mode != "emu":
-            raise UnsupportedError(f"{graph.site}: only `--run_mode emu` runs a kernel built by pypto.function.")
+            raise UnsupportedError(f"{graph.site}: only `--run_mode emu` runs a kernel on tensors from from_torch.")
         ledger.add(graph.launch(args, audience))
 
     def submit(run: Callable[[tuple[Any, ...]], None], args: Sequence[Any]) -> None:
@@ -65,6 +65,9 @@ def host_kernels(
         standin.submit(noting_failure, args)
 
     def handler(kernel: private.Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if first_release.is_its_style(args):
+            plain = first_release.PlainCall(kernel, args, kwargs)
+            return submit(functools.partial(run_graph, plain), plain.tensors)
         submit(functools.partial(run_jit, kernel, kwargs), args)
 
     with (

@@ -1,6 +1,7 @@
-"""Adds to the installed PyPTO, for the length of a block, what emu runs beyond jit kernels of 0.2.0."""
+"""Adds to the installed PyPTO, for the length of a block, what emu runs beyond its own jit kernels."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Iterator
 from unittest import mock
@@ -15,13 +16,16 @@ _graph_runners: list[graphs.Runner] = []
 
 @contextlib.contextmanager
 def whole_language(run_graph: graphs.Runner) -> Iterator[None]:
-    """Serve `with pypto.function` and the later releases in the block, and end with one note on the release."""
+    """Serve `with pypto.function` and the other releases in the block, and end with one note on the release."""
     used: dict[str, releases.Use] = {}
     with _blocks_lock:
         if not releases.open_blocks:
             filled = hooks, "is_filled", standin.is_filled
             for owner, name, value in (*later.patches(), *graphs.patches(_graph_runners), filled):
                 _patches.enter_context(mock.patch.object(owner, name, value, create=True))
+            for name, module in later.MODULES.items():
+                sys.modules[name] = module
+                _patches.callback(sys.modules.pop, name, None)
         releases.open_blocks.append(used)
         _graph_runners.append(run_graph)
     try:

@@ -9,6 +9,7 @@ import torch
 from tilebook import emu
 from tilebook.ascend import private
 from tilebook.emu.policy import Audience
+from tilebook.environment import versions
 from tilebook.runtime.pypto_backend import PyptoBackend
 
 
@@ -16,7 +17,7 @@ class Emu(PyptoBackend):
     name = rehearsal = "emu"
 
     def prepare(self) -> tuple[torch.device, str]:
-        private.require_supported_version()
+        versions.require_tried()
         return torch.device("cpu"), "the kernel's source run eagerly on the host; not compiled, no chip"
 
     def scope(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -11,6 +11,7 @@ from tilebook.ascend import private
 from tilebook.ascend.compiler import KernelCall
 from tilebook.contract.operator import Arguments, Operator
 from tilebook.emu.host import simulate
+from tilebook.environment import versions
 from tilebook.environment.host_compiler import require_compiler
 from tilebook.errors import KernelError
 from tilebook.runtime import call
@@ -25,9 +26,9 @@ class Sim(PyptoBackend):
     name, rehearsal = "sim", "emu"
 
     def prepare(self) -> tuple[torch.device, str]:
-        private.require_supported_version()
+        version = versions.require_tried()
         require_compiler()
-        return torch.device("cpu"), f"PyPTO {private.version()}'s device code on a software chip; no NPU"
+        return torch.device("cpu"), f"PyPTO {version.name}'s device code on a software chip; no NPU"
 
     def build(self) -> None:
         softchip.prepare()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tilebook.ascend import devicecode, private
-from tilebook.environment import builds
+from tilebook.environment import builds, versions
 from tilebook.environment.host_compiler import compile_source, identity, require_built
 from tilebook.environment.supervisor import Supervisor
 from tilebook.errors import UnsupportedError
@@ -37,6 +37,10 @@ class Leaf(NamedTuple):
     first_site: int  # a site is a place in DeviceCode.instructions, counted from 1
 
 
+def _isa() -> str:
+    return f"-DPTO_ISA={versions.require_tried().isa.replace('.', '')}"
+
+
 def _wheel_headers() -> Path:
     return private.library_folder() / "include"
 
@@ -45,7 +49,7 @@ def _wheel_headers() -> Path:
 def _key(*folders: str) -> str:
     """Names all that a build depends on."""
     files = sorted(file for folder in folders for file in (HERE / folder).rglob("*.*"))
-    settings = " ".join([identity(), private.version(), *_LIBRARY, *_KERNEL, *_PRELUDE])
+    settings = " ".join([identity(), versions.require_tried().name, *_LIBRARY, *_KERNEL, *_PRELUDE])
     return builds.digest(settings.encode(), *(file.read_bytes() for file in files))[:16]
 
 
@@ -53,7 +57,8 @@ def library() -> Path:
     def make(supervisor: Supervisor, target: Path) -> None:
         print("Building the software chip (once; about 10 s) ...", file=sys.stderr)
         whole = "".join(f'#include "{part.name}"\n' for part in sorted(HERE.glob("core/*.cpp")))
-        flags = [*_LIBRARY, f"-I{HERE / 'include'}", f"-I{HERE / 'core'}", f"-I{_wheel_headers()}", "-shared", "-ldl"]
+        folders = [f"-I{each}" for each in (HERE / "include", HERE / "core", _wheel_headers())]
+        flags = [*_LIBRARY, _isa(), *folders, "-shared", "-ldl"]
         require_built(compile_source(supervisor, whole, target, flags))
 
     return builds.kept(f"chip-{_key('include', 'core')}.so", make)
@@ -68,9 +73,9 @@ def header() -> Path:
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_text(_DEVICE_ONLY.sub(" ", path.read_text(encoding="utf-8")), encoding="utf-8")
         everything = (supervisor.folder / "tileop/TileOpImpl.h").read_text(encoding="utf-8")
-        names = [*_PRELUDE, *re.findall(r'#include "((?:utils|vector|cube)/.*)"', everything)]
+        names = [*_PRELUDE, *re.findall(r'#include "((?:utils|vector|cube)/(?!trans_data).*)"', everything)]
         source = "".join(f'#include "{name}"\n' for name in names)
-        flags = [*_KERNEL, f"-I{HERE / 'include'}", "-I.", "-Itileop", "-Itilefwk"]
+        flags = [*_KERNEL, _isa(), f"-I{HERE / 'include'}", "-I.", "-Itileop", "-Itilefwk"]
         require_built(compile_source(supervisor, source, target, flags, "c++-header"))
 
     return builds.kept(f"header-{_key('include')}.h.gch", make)
@@ -80,7 +85,7 @@ def shared_object(source: str) -> Path:
     """`source` may use all that the header declares."""
 
     def make(supervisor: Supervisor, target: Path) -> None:
-        flags = [*_KERNEL, "-include", str(header().with_suffix("")), "-shared", "-s", "-nostdlib"]
+        flags = [*_KERNEL, _isa(), "-include", str(header().with_suffix("")), "-shared", "-s", "-nostdlib"]
         if problem := compile_source(supervisor, source, target, flags):
             raise UnsupportedError(f"the software chip cannot compile its device code: {problem}")
 
@@ -96,6 +101,7 @@ def kernel(folder: Path) -> tuple[Path, list[Leaf]]:
         source = devicecode.CALL.sub(lambda call: f"chip::at({next(sites)}); {call[0]}", source)
         # Names and comments are left out, so that kernels with the same code share a build.
         source = re.sub(r"void \w+\(CoreFuncParam", f"void {leaf.symbol}(CoreFuncParam", _DEVICE_ONLY.sub("", source))
+        source = re.sub(r"PadValueCustom\(\(\w+\)", "PadValueCustom(", source)  # our half is no constant
         whole += re.sub(r"(?m)^#(include|define __TILE_FWK).*|//.*", "", source)
     if "EXPR_" in whole:
         whole = next(folder.glob("*/kernel_aicpu/expression_0.h")).read_text() + whole

@@ -14,6 +14,7 @@ import torch
 from tilebook.ascend import devicecode, diagnosis, private, rules
 from tilebook.ascend.compiler import OUTPUT, KernelCall, compiled
 from tilebook.ascend.worker import default_seconds
+from tilebook.environment import versions
 from tilebook.errors import KernelError, TilebookError, UnsupportedError
 from tilebook.softchip import build, findings
 from tilebook.softchip.memory import Memory
@@ -37,7 +38,7 @@ _recent_lock = threading.Lock()
 
 def prepare() -> Path:
     """Build what every kernel needs, and return the library."""
-    private.require_supported_version()
+    versions.require_tried()
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         header = pool.submit(build.header)
         library = build.library()

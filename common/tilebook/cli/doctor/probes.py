@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tilebook.environment import cann, device_compiler, imports
+from tilebook.environment import cann, device_compiler, imports, versions
 from tilebook.environment.devices import select_npu
 from tilebook.environment.folders import cache_folder, can_write
 from tilebook.environment.host_compiler import OLDEST_COMPILER, require_compiler
@@ -54,10 +54,7 @@ def pypto() -> str:
 
 
 def pypto_release() -> str:
-    from tilebook.ascend import private
-
-    private.require_supported_version()
-    return f"{private.SUPPORTED_VERSION}, the release that the host modes are written for"
+    return f"{versions.require_tried().name}, which the host modes have been run with"
 
 
 def compiler() -> str:
@@ -94,10 +91,19 @@ def torch_npu() -> str:
 
 def npu() -> str:
     index, runtime = select_npu(), imports.import_torch_npu().npu
-    return (
-        f"{runtime.get_device_name(index)}, device {index} of {runtime.device_count()} (TILE_FWK_DEVICE_ID), "
-        f"driver {cann.driver_version() or 'of unknown version'}"
-    )
+    return f"{runtime.get_device_name(index)}, device {index} of {runtime.device_count()} (TILE_FWK_DEVICE_ID)"
+
+
+def driver() -> str:
+    if not (found := cann.driver_version()):
+        return f"of unknown version, as {cann.DRIVER_INFO} gives none"
+    version = versions.in_use() or versions.TRIED[-1]  # a later release asks for no less
+    if imports.release(found) < imports.release(version.oldest_driver):
+        raise SetupError(
+            f"The driver is {found}, and this PyPTO needs {version.oldest_driver} or later. Upgrade the driver and its "
+            "firmware, as docs/npu.md says."
+        )
+    return f"{found}; this PyPTO needs {version.oldest_driver} or later"
 
 
 def triton() -> str:
@@ -126,6 +132,7 @@ PROBES = (
     Probe("pto-isa", device_compiler.require_matching_headers, ("npu",), after=("CANN",)),
     Probe("programs", device_compiler.require_programs, ("npu",), after=("CANN",)),
     Probe("AI CPU g++", device_compiler.require_control_compiler, (), after=("CANN",)),
+    Probe("driver", driver, ("npu",), after=("CANN",)),
     Probe("torch_npu", torch_npu, ("npu",), after=("torch",), package="torch_npu"),
     Probe("NPU", npu, ("npu",), after=("torch_npu",)),
     Probe("Triton", triton, ("cuda",), after=("torch",), package="triton"),

@@ -10,6 +10,7 @@ from tilebook.emu.ops import (  # noqa: F401
     creation,
     elementwise,
     indexing,
+    later,
     layout,
     matmul,
     memory,
@@ -25,6 +26,6 @@ OUTSIDE_A_KERNEL = {"cond": control.keeping_its_line}
 
 
 def redirected() -> dict[str, Callable[..., Any]]:
-    """Those that stand in for a function of PyPTO's. The rest are called by Tile and pypto.tensor, or are new."""
+    """Those that stand in for PyPTO's functions. Tile and pypto.tensor call the rest, or this release lacks them."""
     methods = ("tensor", "Tensor.move", "Tensor.__getitem__", "Tensor.__setitem__")
-    return {name: ours for name, ours in OPERATIONS.items() if name not in methods and name not in releases.NAMES}
+    return {name: ours for name, ours in OPERATIONS.items() if name not in methods and name not in releases.LACKING}

@@ -22,6 +22,7 @@ from tilebook.emu.scalar import (
 )
 from tilebook.emu.state import Iteration, Loop
 from tilebook.emu.trace import Diverged
+from tilebook.environment import versions
 
 
 class Index(Scalar):
@@ -42,7 +43,8 @@ def loop(
         hooks.note_later("pypto.loop's `parallel`")
     values = range(1) if run.is_sketch else range(*map(value_of, bounds))
     require_known_to_scheduler(*bounds)
-    is_followed = unroll_list and not (run.is_sketch or run.iteration.overshoot or hooks.needs_later_release())
+    overshoots = unroll_list and versions.require_tried().overshoots_unrolling and not hooks.needs_later_release()
+    is_followed = overshoots and not (run.is_sketch or run.iteration.overshoot)
     extra = unrolling.extra_iterations(values, unroll_list or (), here()) if is_followed else []
     iterations = [*((value, run.iteration.overshoot) for value in values), *((each.value, each) for each in extra)]
     watch = LoopWatch(user_frame())

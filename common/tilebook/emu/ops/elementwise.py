@@ -13,6 +13,7 @@ from tilebook.emu.ops.base import fitted, misuse, number_of, operation, rounded,
 from tilebook.emu.ops.refused import refusal
 from tilebook.emu.state import current, warn
 from tilebook.emu.tile import Tile, torch_dtype
+from tilebook.environment import versions
 
 Formula = Callable[..., torch.Tensor]
 
@@ -73,7 +74,7 @@ def _broadcast(tiles: list[Tile]) -> tuple[tuple[int, ...], list[Tile]]:
         valid.append(tiles[sizes.index(size)].data.shape[axis])  # the first operand that spans the axis decides
     for tile in tiles:
         require_one_axis(tile, static)
-    if current.run.settings.get("operation_options", {}).get("combine_axis"):
+    if current.run.settings.get("operation_options", {}).get("combine_axis", versions.require_tried().combines_axes):
         _check_combined_axis(tiles)
     wanted = [[v if n == size else 1 for n, size, v in zip(t.static, static, valid, strict=True)] for t in tiles]
     cause = "the first operand decides the valid shape, so this takes"
@@ -81,9 +82,13 @@ def _broadcast(tiles: list[Tile]) -> tuple[tuple[int, ...], list[Tile]]:
 
 
 def require_one_axis(tile: Tile, shape: Sequence[int]) -> None:
-    if sum(n != size for n, size in zip(tile.static, shape, strict=True)) > 1:
-        problem = f"PyPTO broadcasts along one axis only, so not from {list(tile.static)} to {list(shape)}."
-        raise misuse(problem, "widen the smaller operand along one axis first, with pypto.expand_clone.")
+    if sum(n != size for n, size in zip(tile.static, shape, strict=True)) < 2:
+        return
+    if not (versions.require_tried().broadcasts_several_axes or hooks.needs_later_release()):
+        problem = f"PyPTO 0.2.0 broadcasts along one axis only, so not from {list(tile.static)} to {list(shape)}."
+        fix = "widen the smaller operand along one axis first, with pypto.expand_clone, or use PyPTO 9.1."
+        raise misuse(problem, fix)
+    hooks.note_later("a broadcast along several axes")
 
 
 def _check_static(tile: Tile) -> None:
@@ -100,7 +105,8 @@ def _with_rank(tile: Tile, rank: int) -> Tile:
 
 
 def _check_combined_axis(tiles: list[Tile]) -> None:
-    if any(tile.static[-1] == 1 and tile.view_of is not None and tile.view_of.static[-1] > 1 for tile in tiles):
+    columns = [tile for tile in tiles if tile.static[-1] == 1 and math.prod(tile.static) > 1]
+    if any(tile.view_of is not None and tile.view_of.static[-1] > 1 for tile in columns):
         problem = (
             "with combine_axis=True, an [n, 1] operand must be contiguous, but this is a column of a wider tensor."
         )

@@ -1,5 +1,6 @@
 """Operations that find elements through a tensor of indices."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -151,6 +152,12 @@ def scatter_update(target: Tile, dim: int, index: Tile, source: Tile) -> Tile:
     rows = torch.Size(target.static).numel() // width
     require_clean(index, "the address of a write")
     slots = index.data.flatten()
+    if source.data.numel() > len(slots) * width:  # the index's valid shape decides which rows are written
+        wanted = torch.arange(math.prod(index.static), device="cpu").view(index.static)
+        wanted = wanted[tuple(map(slice, index.data.shape))].flatten()
+        whole = fitted(source, source.static, "scatter_update takes", "give it a row for each valid index.")
+        junk = spread([whole], lambda mask: mask.reshape(-1, width)[wanted])
+        source = Tile(whole.data.reshape(-1, width)[wanted], None, junk)
     if not (kept := slots >= 0).all():  # the chip skips a negative slot, which is how a batch is padded
         junk = spread([source], lambda mask: mask.reshape(-1, width)[kept])
         slots, source = slots[kept], Tile(source.data.reshape(-1, width)[kept], None, junk)

@@ -2,6 +2,7 @@
 
 from tilebook.emu.ops.base import operation, read, spread
 from tilebook.emu.ops.indexing import checked_indices, whole_along
+from tilebook.emu.ops.views import view
 from tilebook.emu.tile import Tile
 
 
@@ -10,6 +11,9 @@ def _gather_rows(cache: Tile, tokens: Tile, table: Tile, page_size: int, width: 
         raise ValueError("it takes a cache of [rows, width], indices of [1, n] and a page table of [1, pages]")
     if width > cache.static[1]:
         raise ValueError(f"it cannot take {width} elements from rows of {cache.static[1]}")
+    if cache.window:  # a view gives only the address of the first row
+        argument, (first, columns) = cache.window
+        cache = view(argument, [argument.static[0] - first.start, cache.static[1]], [first.start, columns.start])
     read(cache, tuple(map(slice, (0, 0), cache.static)))
     read(tokens)
     read(table)

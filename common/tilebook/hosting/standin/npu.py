@@ -145,6 +145,15 @@ class Npu(types.ModuleType):
     def get_device_name(self, device: Any = None) -> str:
         return "Ascend910B1 (stand-in, no chip)"
 
+    def get_soc_version(self) -> int:
+        return 220  # torch_npu's number for the 910B1
+
+    def memory_allocated(self, device: Any = None) -> int:
+        """The values are all on the host."""
+        return 0
+
+    memory_reserved = max_memory_allocated = max_memory_reserved = memory_allocated
+
     def get_device_properties(self, device: Any = None) -> Any:
         """Those of the chip that PyPTO assumes."""
         name = self.get_device_name(device)

@@ -15,7 +15,7 @@ from torch.utils import backend_registration
 from tilebook.emu.syntax import instruction_of
 from tilebook.environment.imports import STAND_IN_VERSION
 from tilebook.errors import ArgumentError, SetupError
-from tilebook.hosting.standin import operators, tensor
+from tilebook.hosting.standin import compiler, operators, tensor
 from tilebook.hosting.standin.npu import Npu, missing
 
 _libraries: list[torch.library.Library] = []
@@ -77,11 +77,14 @@ def stand_in(devices: int = 1) -> Iterator[None]:
     torch_npu.__spec__ = importlib.machinery.ModuleSpec("torch_npu", None, is_package=True)
     vars(torch_npu).update(__path__=[], __version__=STAND_IN_VERSION)
     install(npu, torch_npu)
-    sys.modules["torch_npu"] = torch_npu
+    sys.modules.update(modules := {"torch_npu": torch_npu, **compiler.torchair_modules()})
     try:
-        with mock.patch.object(torch.Tensor, "pin_memory", lambda self, device=None: self.clone()):  # for DataLoader
+        with (
+            mock.patch.object(torch.Tensor, "pin_memory", lambda self, device=None: self.clone()),  # for DataLoader
+            mock.patch.object(torch, "compile", compiler.compile_to_itself),
+        ):
             yield
     finally:
         npu.count = 0
-        for name in ("torch_npu", "torch_npu.npu"):
+        for name in (*modules, "torch_npu.npu"):
             sys.modules.pop(name, None)

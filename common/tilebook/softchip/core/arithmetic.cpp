@@ -9,6 +9,13 @@ static double remainder_in_steps(float a, float b, Round mode) {
     return a - product;
 }
 
+static int32_t power_of_integers(int64_t base, int64_t exponent) {
+    if (exponent < 0 && std::abs(base) != 1) return 0;
+    uint32_t result = 1, factor = base;
+    for (uint64_t rest = std::abs(exponent); rest; rest /= 2, factor *= factor) result *= rest % 2 ? factor : 1;
+    return result;
+}
+
 // a = op(a, b), before rounding.
 static void apply(Op op, Type type, Row &a, const Row &b) {
     auto each = [&](auto f) { for (size_t i = 0, n = a.size(); i < n; i++) a[i] = f(a[i], b[i]); };
@@ -31,6 +38,9 @@ static void apply(Op op, Type type, Row &a, const Row &b) {
         case Op::LeakyRelu: return each([](double x, double y) { return x > 0 ? x : x * y; });
         case Op::Shl: return whole([](int64_t x, int64_t y) { return uint64_t(y) < 32 ? int32_t(uint64_t(x) << y) : 0; });
         case Op::Shr: return whole([](int64_t x, int64_t y) { return x >> std::min<uint64_t>(y, 63); });
+        case Op::Pow:
+            if (!is_float(type)) return whole(power_of_integers);
+            return each([](double x, double y) { return x != x ? x : y != y ? y : std::pow(x, y); });
         case Op::Abs: return each([](double x, double) { return std::fabs(x); });
         case Op::Exp: return each([](double x, double) { return x != x ? x : std::exp(float(x)); });
         case Op::Log: return each([](double x, double) { return x != x ? x : std::log(x); });
@@ -84,7 +94,7 @@ static void make_exact(Row &values, Span from) {
     }
 }
 
-void convert(const Tile &dst, const Tile &src, Round mode) {  // by dst
+void convert(const Tile &dst, const Tile &src, Round mode, bool saturate) {  // by dst
     issue(V);
     Type from = src.form->type, to = dst.form->type;
     bool has_mode = mode != Round::CAST_NONE && (mode != Round::CAST_ODD || (from == Type::F32 && to == Type::F16));
@@ -93,7 +103,7 @@ void convert(const Tile &dst, const Tile &src, Round mode) {  // by dst
         Row values = read_row(src, r, dst.cols);
         if (from == Type::I64) make_exact(values, touch(src, row_start(src, r) * 8, dst.cols * 8, Read));
         if (from == to) for (double &x : values) x = to_integer(x, mode);
-        write(dst, row_start(dst, r), values, from == to ? Round::CAST_RINT : mode, true);
+        write(dst, row_start(dst, r), values, from == to ? Round::CAST_RINT : mode, saturate);
     }
 }
 
@@ -142,6 +152,44 @@ void with_scalar(Op op, const Tile &dst, const Tile &src, double scalar) {  // b
     });
 }
 
+void from_scalar(Op op, const Tile &dst, double scalar, const Tile &src) {  // by dst
+    issue(V);
+    require_apart(dst, src), require_whole_rows(dst, src, true);
+    for (int r = 0; r < dst.rows; r++) combine(op, dst, r, Row(dst.cols, scalar), read_row(src, r, dst.cols));
+}
+
+void add_multiple(const Tile &dst, const Tile &src, double factor) {  // by dst
+    issue(V);
+    for (int r = 0; r < dst.rows; r++) {
+        Row terms = read_row(src, r, dst.cols);
+        for (double &x : terms) x *= factor;
+        combine(Op::Add, dst, r, terms, read_row(dst, r, dst.cols));
+    }
+}
+
+// By src, which is lost. There is a scale and an offset for each row.
+void quantize(const Tile &dst, const Tile &src, const Tile &scales, const Tile *offsets) {
+    issue(V);
+    for (int r = 0; r < src.rows; r++) {
+        Row values = read_row(src, r, src.cols);
+        double scale = read_row(scales, r, 1)[0], offset = offsets ? read_row(*offsets, r, 1)[0] : 0;
+        for (double &x : values) x = float(float(x * scale) + offset);
+        spoil(touch(src, row_start(src, r) * 4, src.cols * 4, Write), src.cols * 4);
+        write(dst, row_start(dst, r), values, Round::CAST_RINT, true);
+    }
+}
+
+void dequantize(const Tile &dst, const Tile &src, const Tile &scales, const Tile &offsets) {  // by dst
+    for (int r = 0; r < dst.rows; r++) {
+        double scale, offset;
+        on_unit(S, [&] { scale = read_row(scales, r, 1)[0], offset = read_row(offsets, r, 1)[0]; });
+        issue(V);
+        Row values = read_row(src, r, dst.cols);
+        for (double &x : values) x = float(x - offset) * scale;
+        write_row(dst, r, values);
+    }
+}
+
 void exclusive_or(const Tile &dst, const Tile &a, const Tile *b, double scalar, const Tile &scratch) {  // by dst
     issue(V);
     scribble(scratch, scratch.rows, scratch.form->cols * size_of(dst), scratch.cols * size_of(dst));
@@ -162,6 +210,7 @@ void with_column(Op op, const Tile &dst, const Tile &a, const Tile &b) {
     issue(V);
     if (is_empty(dst)) return;
     bool b_is_column = same_shape(a, dst);
+    if (ISA_9_1 && b_is_column && same_shape(b, dst)) b_is_column = row_start(a, 1) >= row_start(b, 1);
     const Tile &full = b_is_column ? a : b, &column = b_is_column ? b : a;
     int period = column.form->order == Order::Rows ? BLOCK / size_of(dst) : 1;
     if (period == 1) {  // it is first spread into blocks, in the buffer's last 8 KB, whatever lies there
@@ -176,12 +225,14 @@ void with_column(Op op, const Tile &dst, const Tile &a, const Tile &b) {
     }
 }
 
-// By dst, and at dst's pitch. `b` is the row if `a` has dst's valid shape, and otherwise `a` is.
+// By dst. `b` is the row if `a` has dst's valid shape, and otherwise `a` is. Before 9.1, both have dst's pitch.
 void with_row(Op op, const Tile &dst, const Tile &a, const Tile &b) {
     issue(V);
     bool b_is_row = same_shape(a, dst);
+    const Tile &pitched = !ISA_9_1 ? dst : b_is_row ? a : b;
+    require_short_steps(dst, pitched);
     for (int r = 0; r < dst.rows; r++) {
-        int64_t start = row_start(dst, r);
+        int64_t start = row_start(pitched, r);
         combine(op, dst, r, read(a, b_is_row ? start : 0, dst.cols), read(b, b_is_row ? 0 : start, dst.cols));
     }
 }
@@ -264,7 +315,7 @@ void compare(Compare mode, const Tile &dst, const Tile &a, const Tile *b, double
     int length = round_up(a.cols, 256 / size_of(a)) / 8;
     for (int r = 0; r < a.rows && a.cols > 0; r++) {
         Row x = read_row(a, r, a.cols);
-        Row y = b ? read(*b, row_start(a, r), a.cols) : Row(a.cols, scalar == scalar ? scalar : NAN);
+        Row y = b ? read(*b, row_start(ISA_9_1 ? *b : a, r), a.cols) : Row(a.cols, scalar == scalar ? scalar : NAN);
         Span bits = touch(dst, row_start(dst, r) * size_of(dst), length, Write);
         spoil(bits, length);
         memset(bits.data, 0, (a.cols + 7) / 8), std::fill_n(bits.doubts, a.cols / 8, 0);

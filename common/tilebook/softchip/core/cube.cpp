@@ -74,6 +74,10 @@ void pad_matrix(const Tile &tile) {  // with zeros: the rows below the valid one
     const Form &form = *tile.form;
     int first = round_up(tile.cols, strip_of(tile));
     Held zeros(form.cols * size_of(tile));
+    if (form.padded_to_fractal) {
+        int height = round_up(tile.rows, FRACTAL) - tile.rows;
+        return move_window(tile, form.rows, tile.rows, 0, height, first, Write, zeros.span(), 0);
+    }
     move_window(tile, form.rows, 0, first, tile.rows, form.cols - first, Write, zeros.span(), 0);
     move_window(tile, form.rows, tile.rows, 0, form.rows - tile.rows, form.cols, Write, zeros.span(), 0);
 }
@@ -164,11 +168,20 @@ void extract(const Tile &dst, const Tile &src, int row, int col, Finish finish) 
     else turn_all(uint32_t(), uint64_t());
 }
 
+#if defined(__AVX512F__)
+constexpr int REGISTER = 64;  // in bytes. g++ would keep a vector that is wider than the host's in memory.
+#elif defined(__AVX__)
+constexpr int REGISTER = 32;
+#else
+constexpr int REGISTER = 16;
+#endif
+
 // sums += a @ b, for `rows` of a, which is a multiple of 16. Most of a large check's time is spent here.
 template <class Value>
 static void multiply(const Tile &a, const Tile &b, int rows, Row &sums) {
-    constexpr int HEIGHT = 8, WIDTH = 64 / sizeof(Value);
-    typedef Value Lanes __attribute__((vector_size(64), aligned(sizeof(Value))));
+    constexpr int LANES = REGISTER / sizeof(Value), PARTS = LANES < FRACTAL ? 2 : 1;
+    constexpr int HEIGHT = 8 / PARTS, WIDTH = PARTS * LANES;
+    typedef Value Lanes __attribute__((vector_size(REGISTER), aligned(sizeof(Value))));
     int depth = a.cols, a_pitch = operand_pitch(a), b_pitch = operand_pitch(b), size = size_of(a);
     static std::vector<Value> left, right;
     left.resize(rows * a_pitch), right.resize(depth * b_pitch);
@@ -176,15 +189,17 @@ static void multiply(const Tile &a, const Tile &b, int rows, Row &sums) {
     decode(b.form->type, touch(b, 0, right.size() * size, Read), right.data(), right.size());
     for (int col = 0; col < b_pitch; col += WIDTH)
         for (int row = 0; row < rows; row += HEIGHT) {
-            Lanes totals[HEIGHT] = {};
+            Lanes totals[HEIGHT * PARTS] = {};
             const Value *factors = &left[row * a_pitch], *line = &right[col];
             for (int k = 0; k < depth; k++, line += b_pitch) {
 #pragma GCC unroll 8
-                for (int r = 0; r < HEIGHT; r++) totals[r] += factors[r * a_pitch + k] * *(const Lanes *)line;
+                for (int i = 0; i < HEIGHT * PARTS; i++)
+                    totals[i] += factors[i / PARTS * a_pitch + k] * ((const Lanes *)line)[i % PARTS];
             }
+#pragma GCC unroll 8
             for (int r = 0; r < HEIGHT; r++) {
                 Value total[WIDTH];
-                memcpy(total, &totals[r], sizeof total);
+                for (int part = 0; part < PARTS; part++) ((Lanes *)total)[part] = totals[r * PARTS + part];
                 double *to = &sums[(col / FRACTAL * rows + row + r) * FRACTAL + col % FRACTAL];
                 for (int c = 0; c < WIDTH; c++) to[c] += total[c];
             }

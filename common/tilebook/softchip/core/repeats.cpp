@@ -27,10 +27,18 @@ void require_whole_rows(const Tile &dst, const Tile &src, bool has_scalar) {
                            "], and the chip then computes only the first 256 bytes of each row");
 }
 
+// For an operation with one row for all. In a tile of fixed width, each row is one repeat.
+void require_short_steps(const Tile &dst, const Tile &src) {
+    int pitch = std::max(dst.form->cols, src.form->cols) * size_of(dst);
+    if (dst.form->fixed && dst.rows > 1 && (dst.rows > MOST_REPEATS || pitch > LONGEST_STEP))
+        fault("limit", "it spreads a row over " + std::to_string(dst.rows) + " rows of " + std::to_string(pitch) +
+                           " bytes, and the chip can take 255 rows of 8,160");
+}
+
 // For the padding in the block where each valid row ends.
 void require_whole_padding(const Tile &dst, const Tile &src) {
     if (size_of(src) == 1) {
-        if (src.cols > BLOCK) fault("limit", "it pads rows of over 32 one-byte elements, which the chip cannot");
+        if (src.cols > BLOCK && !ISA_9_1) fault("limit", "it pads rows of over 32 one-byte elements, which the chip cannot");
         return;
     }
     bool overruns = src.rows < MOST_REPEATS && MOST_REPEATS + 1 + src.rows > dst.form->rows;

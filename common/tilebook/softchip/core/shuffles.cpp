@@ -56,7 +56,8 @@ void fill_pad(const Tile &dst, const Tile &src) {
     issue(V);
     if (is_empty(dst)) return;
     require_whole_padding(dst, src);
-    double pad = dst.form->pad == Pad::Max ? INFINITY : dst.form->pad == Pad::Min ? -INFINITY : 0;
+    constexpr double NAMED[] = {0, 0, INFINITY, -INFINITY};
+    double pad = uint64_t(dst.form->pad) < 4 ? NAMED[int(dst.form->pad)] : bit_cast<double>(dst.form->pad);
     for (int r = 0; r < std::max(dst.rows, src.rows); r++) {
         int kept = r < src.rows ? std::min(src.cols, dst.form->cols) : 0;
         copy_elements(dst, row_start(dst, r), src, row_start(src, r), kept);
@@ -128,21 +129,33 @@ void transpose(const Tile &dst, const Tile &src, const Tile &scratch) {
     if (by_scalar_unit) handshake(S, V);
 }
 
-// By dst: `a` where the bit is set.
-void select(const Tile &dst, const Tile &mask, const Tile &a, const Tile &b, const Tile &scratch) {
+// By dst: `a` where the bit is set, and elsewhere from `others(row)`, whose elements lie `step` bytes apart.
+template <class F>
+static void choose(const Tile &dst, const Tile &mask, const Tile &a, const Tile &scratch, int step, F others) {
     issue(V);
     int size = size_of(dst);
     if (dst.rows > 0) scribble(scratch, 1, 0, BLOCK / size);
     for (int r = 0; r < dst.rows; r++) {
         Span bits = touch(mask, row_start(mask, r) * size_of(mask), (dst.cols + 7) / 8, Read);
-        Span x = elements(a, row_start(a, r), dst.cols, Read), y = elements(b, row_start(b, r), dst.cols, Read);
+        Span x = elements(a, row_start(a, r), dst.cols, Read), y = others(r);
         Span to = elements(dst, row_start(dst, r), dst.cols, Write);
         for (int c = 0; c < dst.cols; c++) {
             Doubt doubt = bits.doubts[c / 8];
             if (doubt >= UNUSED ? doubt >> c % 8 & 1 : doubt) spoil(to + c * size, size, blame(doubt));
-            else copy_element(to + c * size, (bits.data[c / 8] >> c % 8 & 1 ? x : y) + c * size, size);
+            else copy_element(to + c * size, bits.data[c / 8] >> c % 8 & 1 ? x + c * size : y + c * step, size);
         }
     }
+}
+
+void select(const Tile &dst, const Tile &mask, const Tile &a, const Tile &b, const Tile &scratch) {
+    choose(dst, mask, a, scratch, size_of(dst), [&](int r) { return elements(b, row_start(b, r), dst.cols, Read); });
+}
+
+void select_scalar(const Tile &dst, const Tile &mask, const Tile &a, double scalar, const Tile &scratch) {
+    Held element(size_of(dst));
+    scalar = scalar == scalar ? scalar : NAN;
+    encode(dst.form->type, &scalar, element.span(), 1);
+    choose(dst, mask, a, scratch, 0, [&](int) { return element.span(); });
 }
 
 void pick(Pick pattern, const Tile &dst, const Tile &src) {  // by src; what is picked is packed without gaps

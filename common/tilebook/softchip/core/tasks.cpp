@@ -69,18 +69,21 @@ static void use_our_memory(DynFuncData &data) {
     data.workspaceAddr += (uint64_t)workspace().data - its_workspace;
 }
 
-// The columns are the batch, the task, three that we skip, its leaf's index and hash, its type of core, one more, and
-// then its successors.
+// The columns are the batch, the task, three that we skip, its leaf's index and hash, its type of core, some more, and
+// then its successors, under the last heading.
 static void read_task_list() {
     std::ifstream file(task_list);
     std::string line;
-    for (std::getline(file, line); std::getline(file, line);) {
+    std::getline(file, line);
+    int before_successors = std::count(line.begin(), line.end(), ',');
+    while (std::getline(file, line)) {
         std::replace(line.begin(), line.end(), ',', ' ');
         std::istringstream fields(line);
         uint64_t batch, hash, core;
         std::string skipped;
         Task next;
-        fields >> batch >> next.id >> skipped >> skipped >> skipped >> skipped >> hash >> core >> skipped;
+        fields >> batch >> next.id >> skipped >> skipped >> skipped >> skipped >> hash >> core;
+        for (int column = 8; column < before_successors; column++) fields >> skipped;
         if (!fields || file.eof()) fault("scheduler", "its list of tasks is cut short");
         if (core != HUB && !leaves.count(hash)) refuse("tasks that run on the chip's CPU");
         next.leaf = core == HUB ? nullptr : &leaves[hash];

@@ -24,11 +24,12 @@ void TSTORE_FP(Memory dst, In src, In scales) {
     chip::store(dst, src, atomic == AtomicType::AtomicAdd, {relu != ReluPreMode::NoRelu, 0, &scales});
 }
 
-// Arithmetic. A scalar is first rounded to the tile's type.
-#define UNARY(name, op) inline void name(In dst, In src) { chip::unary(Op::op, dst, src); }
-#define BINARY(name, how, op) inline void name(In dst, In a, In b) { chip::how(Op::op, dst, a, b); }
-#define SCALAR(name, op) \
-    template <class T> void name(In dst, const T &src, typename T::DType x) { chip::with_scalar(Op::op, dst, src, x); }
+// Arithmetic. A scalar is first rounded to the tile's type. The template argument asks for a precision.
+#define UNARY(name, op) template <auto = 0> void name(In dst, In src) { chip::unary(Op::op, dst, src); }
+#define BINARY(name, how, op) template <auto = 0> void name(In dst, In a, In b) { chip::how(Op::op, dst, a, b); }
+#define SCALAR(name, op)         \
+    template <auto = 0, class T> \
+    void name(In dst, const T &src, typename T::DType x) { chip::with_scalar(Op::op, dst, src, x); }
 #define ELEMENTWISE(NAME, op) BINARY(T##NAME, binary, op) SCALAR(T##NAME##S, op)
 #define ARITHMETIC(NAME, op) ELEMENTWISE(NAME, op) BINARY(TROWEXPAND##NAME, with_column, op)
 #define OF_ROWS(name, op) \
@@ -52,7 +53,7 @@ void TXORS(In dst, const T &a, typename T::DType x, In scratch) { chip::exclusiv
 inline void TPRELU(In dst, In src, In slopes, In scratch) { chip::prelu(dst, src, slopes, scratch); }
 inline void TROWEXPANDEXPDIF(In dst, In a, In column) { chip::with_column(Op::Sub, dst, a, column), TEXP(dst, dst); }
 inline void TCOLEXPANDEXPDIF(In dst, In a, In row) { chip::with_row(Op::Sub, dst, a, row), TEXP(dst, dst); }
-// Wrapping takes a scratch tile, which PyPTO never passes. So an integer saturates, whichever mode is asked for.
+// Wrapping takes a scratch tile. Without one an integer saturates, whichever mode is asked for.
 inline void TCVT(In dst, In src, RoundMode mode, SaturationMode = {}) { chip::convert(dst, src, mode); }
 inline void TCMP(In dst, In a, In b, CmpMode mode) { chip::compare(mode, dst, a, &b, 0); }
 template <class T>
@@ -110,6 +111,10 @@ inline void TMATMUL_ACC(In c, In, In a, In b) { chip::matmul(c, a, b, nullptr, t
 inline void TMATMUL_BIAS(In c, In a, In b, In bias) { chip::matmul(c, a, b, &bias, false); }
 
 }  // namespace pto
+
+#if PTO_ISA >= 91
+#include "isa-9.1.h"
+#endif
 
 // force_combine_axis still brings two older reductions. They take pointers and sizes, and know no valid shape.
 namespace TileOp {

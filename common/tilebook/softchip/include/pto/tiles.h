@@ -12,13 +12,13 @@ using MaskPattern = chip::Pick;
 enum class BLayout { RowMajor, ColMajor };
 enum class SLayout { NoneBox, RowMajor, ColMajor };
 enum class Layout { ND, NZ, MX_A_ND, MX_A_DN, MX_B_ND, MX_B_DN };
-enum class CompactMode { Null, Normal };
+enum class CompactMode { Null, Normal, RowAlignedPadding };
 enum class SaturationMode { ON, OFF };
 enum class AtomicType { AtomicNone, AtomicAdd };
 enum class ReluPreMode { NoRelu, NormalRelu };
 enum class AccToVecMode { SingleModeVec0, SingleModeVec1 };
 struct TileConfig {
-    static constexpr int alignedSize = 32, fractalCSize = 1024;
+    static constexpr int alignedSize = 32, fractalABSize = 512, fractalCSize = 1024;
 };
 struct MrgSortExecutedNumList {};
 
@@ -49,8 +49,8 @@ struct Tile : chip::Tile {
     static constexpr int RowStride = outer == BLayout::RowMajor ? W : 1;
     static constexpr int ColStride = outer == BLayout::RowMajor ? 1 : H;
     static constexpr chip::Form FORM = {
-        buffer, type_of<T>(), order_of(outer, inner), H, W, pad, validH == H && validW == W,
-        compact == CompactMode::Normal,
+        buffer, type_of<T>(), order_of(outer, inner), H, W, pad, compact == CompactMode::RowAlignedPadding,
+        validH == H && validW == W, compact == CompactMode::Normal,
     };
 
     int RowMaskInternal, ColMaskInternal;  // the valid shape again, which some of PyPTO's headers read by these names

@@ -1,23 +1,25 @@
 """The operations that later releases of PyPTO added for Atlas A2 and A3."""
 
+import builtins
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from tilebook.emu import hooks
 from tilebook.emu.ops import base, elementwise, indexing, layout, memory, reductions, views
 from tilebook.emu.ops.base import fitted, spread
 from tilebook.emu.ops.elementwise import pointwise
-from tilebook.emu.releases import NAMES
+from tilebook.emu.releases import CANN_9_1, INSTALLED, NAMES
+from tilebook.emu.scalar import Scalar, combine
 from tilebook.emu.tile import Tile, torch_dtype
-from tilebook.hosting import releases
 
 
 def _operation(name: str, function: Callable[..., Any], reads_all: bool = True) -> None:
     @functools.wraps(function)
     def noted(*args: Any, **kwargs: Any) -> Any:
-        releases.note(f"pypto.{name}", NAMES[name])
+        hooks.note_later(f"pypto.{name}", NAMES[name])
         return function(*args, **kwargs)
 
     base.operation(name, reads_all=reads_all)(noted)
@@ -89,3 +91,17 @@ _operation("dequantize", _dequantize)
 _operation("pack", _pack)
 _operation("unpack", lambda x, dtype: views.reinterpret(x, torch_dtype(dtype)))
 _operation("atomic_add", _atomic_add, reads_all=False)
+
+
+def _on_scalars(name: str, *args: Any, **kwargs: Any) -> Any:
+    """In a kernel's own body, Python's min and max take two symbolic scalars."""
+    builtin = getattr(builtins, name)
+    if len(args) != 2 or kwargs or not any(isinstance(arg, Scalar) and arg.strict for arg in args):
+        return builtin(*args, **kwargs)
+    hooks.note_later(f"Python's {name} on symbolic scalars")
+    return combine(builtin, *args)
+
+
+BUILTINS = {name: functools.partial(_on_scalars, name) for name in ("min", "max")}
+if INSTALLED == CANN_9_1:
+    hooks.builtins = BUILTINS
