@@ -6,6 +6,7 @@ a process of its own. A fork already has torch loaded and sees the caller's kern
 
 import ctypes
 import faulthandler
+import gc
 import os
 import pickle
 import signal
@@ -60,6 +61,7 @@ class Worker(Supervisor):
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             faulthandler.disable()
+            gc.freeze()  # or a collection would copy all of the parent's pages
             screen = os.open(self.screen, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
             os.dup2(screen, 1)
             os.dup2(screen, 2)

@@ -82,7 +82,7 @@ def execute(
         _check_views(run)
         written += _unreached_outputs(run, tiles, name, site)
         races.check(run.flow)
-        if versions.require_tried().overlaps_temporaries:
+        if versions.require_tried().overlaps_temporaries and not hooks.needs_later_release():
             temporaries.check(run)
     return written
 

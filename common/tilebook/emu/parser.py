@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import pypto
+
 from tilebook.emu import hooks
 from tilebook.emu.faults import Site, fault, is_ours
 from tilebook.emu.scalar import Constant, Outcome, Scalar, branch
@@ -87,6 +89,8 @@ def lacks(statement: str) -> None:
 def condition(value: Any) -> Any:
     if isinstance(value, Scalar):
         return branch(value)
+    if isinstance(value, pypto.SymbolicScalar):
+        return _with_free_symbols(value)
     if isinstance(value, Outcome):
         problem = "PyPTO's parser calls pypto.cond itself for an `if` in a kernel's own body, and refuses its result."
         refuse(problem, "write `if condition:`. Only a plain helper function needs pypto.cond.")
@@ -94,6 +98,16 @@ def condition(value: Any) -> Any:
         problem = f"PyPTO's parser needs a bool or a symbolic scalar for an `if`, not {type(value).__name__}."
         refuse(problem, "compare it, as in `n % 16 != 0` or `bias is not None`.")
     return value
+
+
+def _with_free_symbols(value: Any) -> bool:
+    """For a condition on `pypto.SymbolicScalar("name")`. The scheduler's table of symbols starts as zeros."""
+    if value.is_concrete():
+        return bool(value.concrete())
+    import sympy
+
+    expression = sympy.sympify(str(value).replace("RUNTIME_", ""))
+    return bool(expression.subs(dict.fromkeys(expression.free_symbols, 0)))
 
 
 def iterable(items: Any, names: int) -> Any:

@@ -15,7 +15,7 @@ from tilebook.emu.tile import Tile, torch_dtype
 from tilebook.tiling import chip
 
 _RESULTS = {
-    torch.float32: (torch.float32,),
+    torch.float32: (torch.float32, torch.float16, torch.bfloat16),
     torch.float16: (torch.float16, torch.float32),
     torch.bfloat16: (torch.bfloat16, torch.float32),
     torch.int8: (torch.int32, torch.float16, torch.bfloat16),

@@ -55,7 +55,8 @@ def move(target: Tile, value: Tile) -> None:
         _check_dtype(target, value)
         alias.join(target, value)
         return
-    read(value)
+    if not (value.blank and target.home is None):  # `t[:] = pypto.tensor(...)` only declares `t` anew
+        read(value)
     if unrolling.outlives(target):
         return unrolling.check_write(target, box_at([0] * value.dim, value.data.shape), value)
     target.assigned_in, target.carried_by = current.run.graph, value.carried_by
@@ -65,7 +66,7 @@ def move(target: Tile, value: Tile) -> None:
             reset = functools.partial(_reset_valid_shape, target, target.static, target.data.shape, here())
             current.run.iteration.on_exit.setdefault(id(target), reset)
         target.data, target.static, target.junk, target.dynamic = value.data, value.static, value.junk, value.dynamic
-        target.blank, target.used, target.shared, target.history = False, False, True, None
+        target.blank, target.used, target.shared, target.history = value.blank, False, True, None
         target.unrounded = value.unrounded if value.graph == current.run.graph else None
         target.graph, target.origin, target.window = current.run.graph, this_call().flow.now, None
         return
