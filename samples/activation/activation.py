@@ -43,8 +43,10 @@ def activation_kernel(
     size, shape = out.shape[1], [1, tiling.columns]
     pypto.set_vec_tile_shapes(1, tiling.tile_columns)
     merge_tiles(tiling.merge)  # in one task, a tile loads while the one before it is computed
+    pypto.experimental.set_operation_options(combine_axis=False)  # its default differs between releases
 
     for at in pypto.loop(0, size, tiling.columns):
+        pypto.set_pass_options(sg_set_scope=1)  # or PyPTO 9.1 cuts a long formula into several tasks
         valid = [1, pypto.min(size - at, tiling.columns)]
         y = FORMULAS[formula].compute(to_fp32(pypto.view(x, shape, [0, at], valid_shape=valid)))
         if gated:

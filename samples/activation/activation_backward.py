@@ -28,8 +28,10 @@ def activation_backward_kernel(
     size, shape = grad_x.shape[1], [1, tiling.columns]
     pypto.set_vec_tile_shapes(1, tiling.tile_columns)
     merge_tiles(tiling.merge)
+    pypto.experimental.set_operation_options(combine_axis=False)
 
     for at in pypto.loop(0, size, tiling.columns):
+        pypto.set_pass_options(sg_set_scope=1)
         valid = [1, pypto.min(size - at, tiling.columns)]
         upstream = to_fp32(pypto.view(grad, shape, [0, at], valid_shape=valid))
         y, slope = SLOPES[formula].compute(to_fp32(pypto.view(x, shape, [0, at], valid_shape=valid)))

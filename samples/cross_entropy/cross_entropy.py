@@ -42,6 +42,7 @@ def cross_entropy_kernel(
 ):
     """Each logit is read once, and the target's once more. Three numbers are written for each row."""
     rows, classes = logits.shape
+    pypto.experimental.set_operation_options(combine_axis=False)  # its default differs between releases
 
     # The gather. A view loads neighbours from one offset, but index_select loads one row of its source for each index.
     # Here those rows are single logits. It reads them straight from memory, so the source may be larger than a tile.

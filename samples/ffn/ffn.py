@@ -58,6 +58,7 @@ def ffn_kernel(
     tokens, hidden = x.shape
     is_fp16 = x.dtype == pypto.DT_FP16
     set_tasks(tiling)
+    pypto.experimental.set_operation_options(combine_axis=False)  # its default differs between releases
 
     for row in pypto.loop(0, tokens, tiling.rows):
         valid = [pypto.min(tokens - row, tiling.rows), hidden]

@@ -55,6 +55,7 @@ def ffn_backward_kernel(
 ):
     tokens, hidden = x.shape
     set_tasks(tiling)
+    pypto.experimental.set_operation_options(combine_axis=False)
 
     for row in pypto.loop(0, tokens, tiling.rows):
         rows = pypto.min(tokens - row, tiling.rows)
@@ -130,6 +131,7 @@ def token_sum_kernel(
     depths = cube_depths(tiling.tile_rows, tiling.tile_columns, most_tokens, pypto.bytes_of(a.dtype), tiling.l1_kb)
     pypto.set_cube_tile_shapes([tiling.tile_rows] * 2, depths, [tiling.tile_columns] * 2)
     pypto.set_pass_options(cube_nbuffer_setting={-1: tiling.merge}, cube_l1_reuse_setting={-1: 1})
+    pypto.experimental.set_operation_options(combine_axis=False)
 
     for column in pypto.loop(0, width, tiling.columns, idx_name="column"):
         for row in pypto.loop(0, height, tiling.rows, idx_name="row"):

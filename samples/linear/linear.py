@@ -50,6 +50,7 @@ def linear_kernel(
     width = weight.shape[0]
     padded = round_up(depth, 16)  # the cube unit reads a view in squares of 16
     set_cube_tiles(tiling, padded, x.dtype)
+    pypto.experimental.set_operation_options(combine_axis=False)  # its default differs between releases
 
     # Columns go outside, so that the cores at work together read the same weights, and find them in the cache.
     for column in pypto.loop(0, width, tiling.columns, idx_name="column"):
@@ -129,6 +130,7 @@ def int8_kernel(
     width = out.shape[1]
     padded = round_up(depth, 32)
     set_cube_tiles(tiling, padded, x.dtype)
+    pypto.experimental.set_operation_options(combine_axis=False)
     # A vector tile of 8,192 elements is as wide as a cube tile, so that it waits for that one alone.
     vector_rows = min(8192 // tiling.tile_columns // 32 * 32, tiling.tile_rows)
     pypto.set_vec_tile_shapes(vector_rows, tiling.tile_columns)

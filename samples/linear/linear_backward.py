@@ -36,6 +36,7 @@ def product_kernel(
     height, width = out.shape
     depth = a.shape[0] if a_transposed else a.shape[1]
     set_cube_tiles(tiling, most, a.dtype)
+    pypto.experimental.set_operation_options(combine_axis=False)
 
     for column in pypto.loop(0, width, tiling.columns, idx_name="column"):
         for row in pypto.loop(0, height, tiling.rows, idx_name="row"):

@@ -14,6 +14,7 @@ def integer_linspace_kernel(
     table: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC], pypto.DT_INT32),  # seven numbers for each block
     out: pypto.Tensor([pypto.STATIC, pypto.DYNAMIC]),
 ):
+    pypto.experimental.set_operation_options(combine_axis=False)
     for block in pypto.loop(table.shape[0] // 7):
         pypto.set_pass_options(sg_set_scope=1)
         first = block * INTEGER_BLOCK

@@ -3,6 +3,8 @@
 You will learn how a loop takes its bounds from a tensor.
 """
 
+import math
+from collections.abc import Iterator
 from typing import TypeAlias
 
 import pypto
@@ -28,6 +30,7 @@ def grouped_kernel(  # tilebook: ignore[unwritten]
     tiling: CubeTiling,
 ):
     pypto.set_pass_options(cube_nbuffer_setting={-1: tiling.merge}, cube_l1_reuse_setting={-1: 1})
+    pypto.experimental.set_operation_options(combine_axis=False)
     multiply_groups(x, weight, ends, out, range(first, last), stack, tiling)
     if last == ends.shape[0]:
         zero_rows(out, rows_of(ends, last - 1, x.shape[0])[1])
@@ -39,13 +42,24 @@ def multiply_groups(
 ) -> None:  # fmt: skip
     """The two loops of `linear`, inside one over the groups. An empty group's weight is never read."""
     tokens, width = out.shape
-    for group in pypto.loop(len(groups), name="groups", idx_name="group", submit_before_loop=True):
+    for group in far_apart(len(groups), "groups"):
         start, end = rows_of(ends, groups.start + group, tokens)
         for column in pypto.loop(0, width, tiling.columns, name="columns", idx_name="column"):
             for row in pypto.loop(start, end, tiling.rows, name="product", idx_name="row"):
                 valid = [pypto.min(end - row, tiling.rows), pypto.min(width - column, tiling.columns)]
                 y = project(x, weight, stack, group, [row, column], valid, out.dtype, tiling)
                 pypto.assemble(y, [row, column], out)  # tilebook: ignore[unwritten]
+
+
+def far_apart(groups: int, name: str) -> Iterator[Index]:
+    """After a barrier, every group, in an order that keeps neighbours apart.
+
+    PyPTO 9.1 makes two tasks take turns if their rows come within a tile of each other. In the plain order, each
+    group would wait for the one before it.
+    """
+    step = math.isqrt(groups)
+    for first in pypto.loop(step, name=f"{name}_first", idx_name=f"{name}_first", submit_before_loop=True):
+        yield from pypto.loop(first, groups, step, name=name, idx_name=name)
 
 
 def rows_of(ends: pypto.Tensor, group: Index, tokens: Index) -> tuple[Index, Index]:

@@ -9,7 +9,7 @@ import torch
 import tilebook
 from tilebook.tiles import UnsupportedError, from_fp32, in_flight, merge_tiles, split_sum, to_fp32
 
-from .grouped_linear import multiply, multiply_groups, project, rows_of, zero_rows
+from .grouped_linear import far_apart, multiply, multiply_groups, project, rows_of, zero_rows
 from .routing import MOST_EXPERTS, MOST_PAIRS, route
 from .stacks import Stack, groups_in_a_launch, stacked
 from .tile_sizes import Tiling, choose_tiling, gather_tile
@@ -53,7 +53,7 @@ def experts_kernel(  # tilebook: ignore[unwritten]
         pypto.assemble(gather(x, chosen), [row, 0], xs)
 
     # 2. Cube cores: gate and up, in fp32. Vector cores: the activation, times the pair's weight.
-    for expert in pypto.loop(experts, name="experts", idx_name="expert", submit_before_loop=True):
+    for expert in far_apart(experts, "experts"):
         start, end = rows_of(ends, expert, pairs)
         for column in pypto.loop(0, inner, wide.columns, name="inner", idx_name="inner_column"):
             for row in pypto.loop(start, end, wide.rows, name="gate_and_up", idx_name="inner_row"):

@@ -30,6 +30,7 @@ def weight_gradient_kernel(
     pypto.set_cube_tile_shapes([rows, rows], depths, [tiling.tile_columns] * 2)
     pypto.set_vec_tile_shapes(min(rows, 32), tiling.tile_columns)
     pypto.set_pass_options(cube_nbuffer_setting={-1: tiling.tiles}, cube_l1_reuse_setting={-1: 1})
+    pypto.experimental.set_operation_options(combine_axis=False)
 
     for group in pypto.loop(out.shape[0] // height, idx_name="group"):
         start, end = rows_of(ends, first + group, tokens)

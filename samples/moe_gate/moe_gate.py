@@ -39,6 +39,7 @@ def moe_gate_kernel(
     (tokens, experts), k = logits.shape, ids.shape[1]
     pypto.set_vec_tile_shapes(tiling.tile_rows, tiling.tile_columns)
     merge_tiles(tiling.merge)
+    pypto.experimental.set_operation_options(combine_axis=False)  # its default differs between releases
 
     for token in pypto.loop(0, tokens, tiling.rows):
         valid = [pypto.min(tokens - token, tiling.rows), experts]

@@ -33,6 +33,7 @@ def paged_attention_kernel(
     keys, width = round_up(piece, 16), round_up(dim, 16)  # the cube unit wants sizes in 16s
     pypto.set_cube_tile_shapes([32, 32], [64, 256], [128, 128])
     pypto.set_vec_tile_shapes(32, 256)  # whole rows, of scores and of values
+    pypto.experimental.set_operation_options(combine_axis=False)  # its default differs between releases
     zero_empty_sequences(lengths, kv_heads * group, out)
 
     for sequence in pypto.loop(lengths.shape[0]):
@@ -144,6 +145,7 @@ def write_kernel(
     """Tasks write their tokens side by side, so no two tokens may have one slot."""
     tokens, width = k.shape
     pypto.set_vec_tile_shapes(tiling.tile_rows, width)
+    pypto.experimental.set_operation_options(combine_axis=False)
     for row in pypto.loop(0, tokens, tiling.rows):
         rows = pypto.min(tokens - row, tiling.rows)
         at = pypto.view(slots, [tiling.rows, 1], [row, 0], valid_shape=[rows, 1])

@@ -47,6 +47,7 @@ def prelu_backward_kernel(
     down, across = pypto.ceildiv(rows, shape[0]), pypto.ceildiv(columns, shape[1])
     pypto.set_vec_tile_shapes(*shape)
     merge_tiles(tiling.merge)
+    pypto.experimental.set_operation_options(combine_axis=False)
 
     # A sum over a whole block would keep all its tiles in the buffer, so each tile is viewed and summed alone.
     for tile in unrolled_loop(down * across, tiling.merge, "tiles"):

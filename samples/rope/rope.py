@@ -32,6 +32,7 @@ def rope_kernel(
     """Each element is read once and written once."""
     (tokens, heads, dim), pairs = x.shape, cos.shape[2]
     pypto.set_vec_tile_shapes(tile.tokens, tile.heads, tile.pairs)
+    pypto.experimental.set_operation_options(combine_axis=False)  # its default differs between releases
 
     for token in pypto.loop(0, tokens, tile.tokens):
         valid = pypto.min(tokens - token, tile.tokens)

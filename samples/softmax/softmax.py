@@ -26,6 +26,7 @@ def softmax_kernel(
     pypto.experimental.set_operation_options(combine_axis=width > 1)  # step 5: use a column without widening it first
 
     for row in pypto.loop(0, rows, tiling.rows):
+        pypto.set_pass_options(sg_set_scope=1)  # or PyPTO 9.1 cuts a long formula into several tasks
         shape, valid = [tiling.rows, width], [pypto.min(rows - row, tiling.rows), width]
         block = to_fp32(pypto.view(x, shape, [row, 0], valid_shape=valid))  # step 4: one load serves both uses
 

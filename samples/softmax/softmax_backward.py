@@ -26,6 +26,7 @@ def softmax_backward_kernel(
     pypto.experimental.set_operation_options(combine_axis=width > 1)
 
     for row in pypto.loop(0, rows, tiling.rows):
+        pypto.set_pass_options(sg_set_scope=1)
         shape, valid = [tiling.rows, width], [pypto.min(rows - row, tiling.rows), width]
         block = to_fp32(pypto.view(x, shape, [row, 0], valid_shape=valid))
         upstream = to_fp32(pypto.view(grad, shape, [row, 0], valid_shape=valid))

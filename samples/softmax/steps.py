@@ -43,6 +43,7 @@ def softmax_kernel(
     merge_tiles(tiling.merge)
     pypto.experimental.set_operation_options(combine_axis=combine)
     for row in pypto.loop(0, rows, tiling.rows):
+        pypto.set_pass_options(sg_set_scope=1)
         shape, valid = [tiling.rows, width], [pypto.min(rows - row, tiling.rows), width]
         block = pypto.view(x, shape, [row, 0], valid_shape=valid)
         block = to_fp32(block) if load_once else block

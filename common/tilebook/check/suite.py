@@ -17,6 +17,9 @@ from tilebook.check.process import SampleProcess, SampleResult
 from tilebook.environment.processes import cores
 from tilebook.runtime.backend import Backend
 
+# PyPTO's scheduler fills a few hundred MB afresh for each kernel, and page faults would take half of a small one's time.
+_HUGE_PAGES = "glibc.malloc.hugetlb=1"
+
 
 def run(
     samples: Sequence[SampleProcess], devices: Sequence[int], jobs: int | None, console: Console
@@ -69,9 +72,10 @@ def run_alone(target: Path, flags: Sequence[str], backend: Backend, console: Con
 
 
 def _shared_environment(at_once: int, console: Console) -> dict[str, str]:
+    shared = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", _HUGE_PAGES)}
     if at_once == 1:
-        return {}
-    shared = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(cores() // at_once, 1))}
+        return shared
+    shared["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS") or str(max(cores() // at_once, 1))
     if console.is_terminal:
         shared |= {report.RELAYED_VARIABLE: "1", "FORCE_COLOR": "1", "COLUMNS": str(console.width)}
     return shared

@@ -25,9 +25,11 @@ def rows_backward_kernel(
     shape = [tiling.rows, tiling.columns]
     pypto.set_vec_tile_shapes(tiling.tile_rows, tiling.tile_columns)
     merge_tiles(tiling.merge)
+    pypto.experimental.set_operation_options(combine_axis=False)
 
     for row in pypto.loop(0, rows, tiling.rows, idx_name="row"):
         for column in pypto.loop(0, columns, tiling.columns, idx_name="column"):
+            pypto.set_pass_options(sg_set_scope=1)
             valid = [pypto.min(rows - row, tiling.rows), pypto.min(columns - column, tiling.columns)]
             upstream = to_fp32(pypto.view(grad, shape, [row, starts[0] + column], valid_shape=valid))
             block = to_fp32(pypto.view(x, shape, [row, starts[1] + column], valid_shape=valid))

@@ -59,6 +59,7 @@ def staircase(iterations: int) -> Callable[..., None]:
         group: int,
         scale: float,
         keeps: bool,  # whether to write log_total
+        one_block: bool,  # whether the diagonal's block is all there is. The workspace then has no room for others.
         tiling: CausalTiling,
     ):
         heads = all_heads.shape[0]
@@ -72,9 +73,11 @@ def staircase(iterations: int) -> Callable[..., None]:
                 rows, earlier = pypto.min(queries - row, tiling.queries), row + keys - queries
                 carried = new_state(tiling.queries, dim)
                 for step in pypto.loop((earlier + tiling.keys - 1) // tiling.keys + 1):
-                    is_first = bool(pypto.cond(pypto.is_loop_begin(step)))  # the body is compiled once for each answer
+                    # The body is compiled once for each pair of answers.
+                    is_first = one_block or bool(pypto.cond(pypto.is_loop_begin(step)))
+                    is_last = one_block or bool(pypto.cond(pypto.is_loop_end(step)))
                     q_block = view_head(q, queries, dim, head, row, tiling.queries, rows)
-                    if pypto.is_loop_end(step):
+                    if is_last:
                         k_block = view_head(k, keys, dim, head // group, earlier, tiling.queries, rows)
                         v_block = view_head(v, keys, dim, head // group, earlier, tiling.queries, rows)
                         for first in strips_of(rows, tiling):
@@ -199,7 +202,8 @@ def attend_causally(
     q = tensors[0]
     tiling = choose_causal_tiling(queries, dim, q.dtype)
     triangle = q.new_full((tiling.strip, tiling.strip), -torch.inf, dtype=torch.float32).triu_(1)
-    scores = SCORES_IN_FLIGHT * (4 if queries > tiling.queries else 1)  # blocks that wait for each other need more
+    one_block = queries <= tiling.queries and tensors[1].shape[0] * tensors[1].shape[1] * group == q.numel()
+    scores = SCORES_IN_FLIGHT * (4 if queries > tiling.queries or one_block else 1)  # blocks that wait for each other need more
     iterations = min(max(scores // (tiling.queries * max(tiling.queries, tiling.keys)), 2), 128)
     column = triangle.new_empty(1, 1) if log_total is None else log_total.view(-1, 1)
-    staircase(iterations)(*tensors, column, triangle, dim, group, scale, log_total is not None, tiling)
+    staircase(iterations)(*tensors, column, triangle, dim, group, scale, log_total is not None, one_block, tiling)

@@ -23,6 +23,7 @@ def down_columns_backward_kernel(
     (examples, positions), classes, width = targets.shape, tiling.rows, tiling.columns
     pypto.set_vec_tile_shapes(tiling.tile_rows, tiling.tile_columns)
     merge_tiles(tiling.merge)
+    pypto.experimental.set_operation_options(combine_axis=False)
 
     for example in pypto.loop(examples, name="examples", idx_name="example"):
         for column in pypto.loop(0, positions, width, name="columns", idx_name="column"):

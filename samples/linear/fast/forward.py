@@ -24,6 +24,7 @@ def transposed_kernel(
     depth = weight.shape[0] if weight_transposed else weight.shape[1]
     padded = round_up(depth, 16)
     plain.set_cube_tiles(tiling, padded, x.dtype)
+    pypto.experimental.set_operation_options(combine_axis=False)
 
     for column in pypto.loop(0, width, tiling.columns, idx_name="column"):
         for row in pypto.loop(0, tokens, tiling.rows, idx_name="row"):

@@ -59,7 +59,9 @@ def many_pages_kernel(
                 total, weights = pypto.sum(weights, -1, True), from_fp32(weights, q.dtype)
                 pypto.set_pass_options(sg_set_scope=-1)
                 mixed = own_columns(times_pieces(weights, v_block, tiling.piece, False), group, dim)
-                if not pypto.cond(pypto.is_loop_begin(start)):
+                if pypto.is_loop_begin(start):
+                    mixed = mixed * 1.0  # if an assembled tensor is carried, PyPTO 9.1 makes all sequences take turns
+                else:
                     top, total, mixed = plain.join([top, total, mixed], [old_top, old_total, old_mixed])
                 if pypto.is_loop_end(start):
                     pypto.assemble(from_fp32(mixed / total, out.dtype), [row, 0], out)

@@ -21,6 +21,7 @@ def sliced_prelu_kernel(
     shape = [tiling.rows, tiling.columns]
     pypto.set_vec_tile_shapes(tiling.tile_rows, tiling.tile_columns)
     merge_tiles(tiling.merge)
+    pypto.experimental.set_operation_options(combine_axis=False)
 
     for row in pypto.loop(0, rows, tiling.rows, idx_name="row"):
         for column in pypto.loop(0, columns, tiling.columns, idx_name="column"):

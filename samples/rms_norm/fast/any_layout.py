@@ -36,6 +36,7 @@ def any_layout_kernel(
     grid, width = Grid(cut, out.shape), weight.shape[cut.axis]
     pypto.set_vec_tile_shapes(*cut.tile)
     merge_tiles(cut.run * cut.merge)
+    pypto.experimental.set_operation_options(combine_axis=False)
 
     if cut.in_pieces:
         scan(x, cut, out.shape, width, eps, [shares])

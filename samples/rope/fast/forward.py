@@ -27,6 +27,7 @@ def q_and_k_kernel(
     pypto.set_vec_tile_shapes(tiling.tokens, round_up(tiling.tile_heads * form.dim, 16))
     tensors, positions = [(q, form.q_start, q_out), (k, form.k_start, k_out)], cos.shape[0]
     sequences, blocks, tail = q.shape[0] // positions, positions // tiling.tokens, positions % tiling.tokens
+    pypto.experimental.set_operation_options(combine_axis=False)
 
     for block in unrolled_loop(sequences * blocks, tiling.unroll, "whole"):
         token = block // blocks * positions + block % blocks * tiling.tokens

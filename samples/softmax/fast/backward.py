@@ -42,7 +42,7 @@ def any_axis_backward_kernel(
     if cut.in_pieces:
         scan(x, grid, partials, grad)
     for block in unrolled_loop(grid.blocks, cut.unroll, "blocks", submit_before_loop=cut.in_pieces):
-        pypto.set_pass_options(sg_set_scope=1 if cut.in_pieces else -1)  # tiles that share a summary make one task
+        pypto.set_pass_options(sg_set_scope=1)  # tiles that share a summary make one task
         summary = combine(partials, grid, block) if cut.in_pieces else []
         for tile in grid.tiles(block):
             values = to_fp32(pypto.view(x, tile.shape, tile.source, valid_shape=tile.valid))

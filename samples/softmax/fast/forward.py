@@ -34,6 +34,7 @@ def any_axis_kernel(x: pypto.Tensor([pypto.DYNAMIC] * 4), out: pypto.Tensor([pyp
     pypto.experimental.set_operation_options(combine_axis=False)  # the axis may have length 1
 
     for block in unrolled_loop(grid.blocks, cut.unroll, "blocks"):  # unrolled, so that there are tiles to merge
+        pypto.set_pass_options(sg_set_scope=1)
         tile = grid.tiles(block)[0]
         values = to_fp32(pypto.view(x, tile.shape, tile.source, valid_shape=tile.valid))
         # EDIT: the formula.

@@ -11,7 +11,9 @@ def kernel(
 ):
     pypto.set_vec_tile_shapes(1, tiling.tile_columns)
     merge_tiles(tiling.merge)
+    pypto.experimental.set_operation_options(combine_axis=False)  # its default differs between releases
     for start in pypto.loop(0, x.shape[1], tiling.columns):  # the blocks run side by side, one on each core
+        pypto.set_pass_options(sg_set_scope=1)  # or PyPTO 9.1 cuts a long formula into several tasks
         valid = [1, pypto.min(x.shape[1] - start, tiling.columns)]  # the last block may be short
         block = to_fp32(pypto.view(x, [1, tiling.columns], [0, start], valid_shape=valid))
         y = block / (pypto.abs(block) + 1.0)  # EDIT: the formula, in PyPTO.
