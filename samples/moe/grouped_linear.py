@@ -44,11 +44,12 @@ def multiply_groups(
     tokens, width = out.shape
     for group in far_apart(len(groups), "groups"):
         start, end = rows_of(ends, groups.start + group, tokens)
-        for column in pypto.loop(0, width, tiling.columns, name="columns", idx_name="column"):
-            for row in pypto.loop(start, end, tiling.rows, name="product", idx_name="row"):
-                valid = [pypto.min(end - row, tiling.rows), pypto.min(width - column, tiling.columns)]
-                y = project(x, weight, stack, group, [row, column], valid, out.dtype, tiling)
-                pypto.assemble(y, [row, column], out)  # tilebook: ignore[unwritten]
+        for first in pypto.loop(start, start + 2 * tiling.rows, tiling.rows, name="odd", idx_name="first"):  # likewise
+            for column in pypto.loop(0, width, tiling.columns, name="columns", idx_name="column"):
+                for row in pypto.loop(first, end, 2 * tiling.rows, name="product", idx_name="row"):
+                    valid = [pypto.min(end - row, tiling.rows), pypto.min(width - column, tiling.columns)]
+                    y = project(x, weight, stack, group, [row, column], valid, out.dtype, tiling)
+                    pypto.assemble(y, [row, column], out)  # tilebook: ignore[unwritten]
 
 
 def far_apart(groups: int, name: str) -> Iterator[Index]:

@@ -30,6 +30,7 @@ def experts_kernel(  # tilebook: ignore[unwritten]
     xs: pypto.Tensor(ROWS),  # these three are scratch, with a row for each pair
     hs: pypto.Tensor(ROWS),
     ys: pypto.Tensor(ROWS),
+    ys_again: pypto.Tensor(ROWS),  # to gather from. PyPTO 9.1 lets only one task at a time read all of what it wrote.
     out: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC, pypto.STATIC]),
     gate_stack: Stack,
     up_stack: Stack,
@@ -77,7 +78,7 @@ def experts_kernel(  # tilebook: ignore[unwritten]
         pypto.set_pass_options(sg_set_scope=1)  # in one task, or the gathered rows would pass through memory
         pypto.set_vec_tile_shapes(*tile)
         own = pypto.view(places, [step, k], [token, 0], valid_shape=[pypto.min(x.shape[0] - token, step), k])
-        total = pypto.sum(to_fp32(gather(ys, own)), 1, True)
+        total = pypto.sum(to_fp32(gather(ys_again, own)), 1, True)
         pypto.assemble(from_fp32(total, out.dtype), [token, 0, 0], out)
 
 
@@ -113,7 +114,8 @@ def run_experts(
     matrices, stacks = zip(*map(stacked, expert_weights), strict=True)
     scratch = [x.new_empty(pairs, width) for width in (hidden, inner, hidden)]
     tiling = choose_tiling(pairs, experts, hidden, inner, x.dtype)
-    experts_kernel(x.contiguous(), *route(ids, weights, experts), *matrices, *scratch, out[:, None], *stacks, tiling)
+    routing = route(ids, weights, experts)
+    experts_kernel(x.contiguous(), *routing, *matrices, *scratch, scratch[-1], out[:, None], *stacks, tiling)
 
 
 def launch_grouped_linear(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor) -> None:

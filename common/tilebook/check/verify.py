@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tilebook.check import products
 from tilebook.contract.backward import Gradients
 from tilebook.contract.bounds import way_out
 from tilebook.contract.operator import Arguments, Operator, as_tuple
@@ -151,7 +152,8 @@ class Judge:
     def _eager(self, arguments: Sequence[Any]) -> list[Tensor] | None:
         operator = self.operator
         try:
-            outputs = as_tuple(operator.eager(**operator.named(tuple(arguments))))
+            with products.quick_for(arguments):
+                outputs = as_tuple(operator.eager(**operator.named(tuple(arguments))))
         except RuntimeError as error:
             # PyTorch has no kernel for these dtypes. torch_npu says so with a plain RuntimeError.
             is_default = operator.eager is operator.reference or operator.is_backward

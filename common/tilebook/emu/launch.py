@@ -110,7 +110,8 @@ def _finished(argument: Tile, has_other_outputs: bool) -> Written:
                 require_clean(Tile(data[box], None, junk.at(junk.mask[box])), argument.label, joined_at)
             home[box] = data[box]
     is_scratch = has_other_outputs and log and tile.last_read >= min(log.writes) and not joined_at
-    is_patch = len(writes) == 1 and not writes[0].depth and hooks.is_filled(home)  # no loop, so no dropped tail
+    # With no loop there is no tail to drop. Where the data choose what is written, the caller's values are the rest.
+    is_patch = ((len(writes) == 1 and not writes[0].depth) or this_call().chose_by_data) and hooks.is_filled(home)
     is_whole = is_scratch or is_patch or tile.scattered
     return Written(argument.name, home, None if is_whole else boxes, joined_at or writes[-1].site)
 

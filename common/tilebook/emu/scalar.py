@@ -163,6 +163,7 @@ def branch(condition: Any) -> bool:
     require_known_to_scheduler(condition)
     taken = bool(value_of(condition))
     current.run.had_condition = True
+    current.run.chose_by_data |= bool(sources_of(condition) & FROM_DATA)
     try:
         current.run.trace.record(("if", form_of(condition)), taken)
     except Diverged:

@@ -68,6 +68,7 @@ class Run:
     graph: int = 0  # goes up wherever a loop begins, turns or ends, as PyPTO starts a new graph there
     had_empty_loop: bool = False
     had_condition: bool = False
+    chose_by_data: bool = False  # whether some condition depended on a tensor's values
     body: Body = field(default_factory=Body)
     warned: set[tuple[str, Site]] = field(default_factory=set)
 
