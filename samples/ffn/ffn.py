@@ -11,7 +11,17 @@ import pypto
 import torch
 
 import tilebook
-from tilebook.tiles import UnsupportedError, chip, cube_depths, from_fp32, on_each_row, split_rows, to_fp32, wait_for
+from tilebook.tiles import (
+    UnsupportedError,
+    chip,
+    cube_depths,
+    from_fp32,
+    in_flight,
+    on_each_row,
+    split_rows,
+    to_fp32,
+    wait_for,
+)
 
 from .formulas import activate, fp16_scale, normalise
 from .tile_sizes import Tiling, choose_tiling, live_tiles, set_tasks, tile_after_cube, tile_of_rows
@@ -36,7 +46,7 @@ class Form:
     beta: float
 
 
-@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
+@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU, **in_flight(10)})
 def ffn_kernel(
     x: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),
     up: pypto.Tensor([pypto.STATIC, pypto.STATIC]),

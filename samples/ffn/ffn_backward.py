@@ -16,6 +16,7 @@ from tilebook.tiles import (
     cube_depths,
     depth_block,
     from_fp32,
+    in_flight,
     on_each_row,
     split_rows,
     split_sum,
@@ -31,7 +32,7 @@ from .formulas import activate, fp16_scale, normalise, row_mean, slope
 from .tile_sizes import Tiling, set_tasks, tile_of_rows, tilings
 
 
-@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
+@pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU, **in_flight(10)})
 def ffn_backward_kernel(
     up: pypto.Tensor([pypto.STATIC, pypto.STATIC]),
     down: pypto.Tensor([pypto.STATIC, pypto.STATIC]),

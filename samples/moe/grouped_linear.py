@@ -3,8 +3,6 @@
 You will learn how a loop takes its bounds from a tensor.
 """
 
-import math
-from collections.abc import Iterator
 from typing import TypeAlias
 
 import pypto
@@ -24,16 +22,18 @@ def grouped_kernel(  # tilebook: ignore[unwritten]
     weight: pypto.Tensor([pypto.STATIC, pypto.STATIC]),
     ends: pypto.Tensor([pypto.STATIC]),
     out: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),
+    rest: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC]),  # `out` again, for the rows that are in no group
     first: int,  # the groups whose weights this launch has
     last: int,
     stack: Stack,
     tiling: CubeTiling,
 ):
+    """If two loops wrote one parameter, PyPTO 9.1 would make each group wait for the one whose rows are next to its."""
     pypto.set_pass_options(cube_nbuffer_setting={-1: tiling.merge}, cube_l1_reuse_setting={-1: 1})
     pypto.experimental.set_operation_options(combine_axis=False)
     multiply_groups(x, weight, ends, out, range(first, last), stack, tiling)
     if last == ends.shape[0]:
-        zero_rows(out, rows_of(ends, last - 1, x.shape[0])[1])
+        zero_rows(rest, rows_of(ends, last - 1, x.shape[0])[1])
 
 
 def multiply_groups(
@@ -42,25 +42,13 @@ def multiply_groups(
 ) -> None:  # fmt: skip
     """The two loops of `linear`, inside one over the groups. An empty group's weight is never read."""
     tokens, width = out.shape
-    for group in far_apart(len(groups), "groups"):
+    for group in pypto.loop(len(groups), name="groups", idx_name="group", submit_before_loop=True):
         start, end = rows_of(ends, groups.start + group, tokens)
-        for first in pypto.loop(start, start + 2 * tiling.rows, tiling.rows, name="odd", idx_name="first"):  # likewise
-            for column in pypto.loop(0, width, tiling.columns, name="columns", idx_name="column"):
-                for row in pypto.loop(first, end, 2 * tiling.rows, name="product", idx_name="row"):
-                    valid = [pypto.min(end - row, tiling.rows), pypto.min(width - column, tiling.columns)]
-                    y = project(x, weight, stack, group, [row, column], valid, out.dtype, tiling)
-                    pypto.assemble(y, [row, column], out)  # tilebook: ignore[unwritten]
-
-
-def far_apart(groups: int, name: str) -> Iterator[Index]:
-    """After a barrier, every group, in an order that keeps neighbours apart.
-
-    PyPTO 9.1 makes two tasks take turns if their rows come within a tile of each other. In the plain order, each
-    group would wait for the one before it.
-    """
-    step = math.isqrt(groups)
-    for first in pypto.loop(step, name=f"{name}_first", idx_name=f"{name}_first", submit_before_loop=True):
-        yield from pypto.loop(first, groups, step, name=name, idx_name=name)
+        for column in pypto.loop(0, width, tiling.columns, name="columns", idx_name="column"):
+            for row in pypto.loop(start, end, tiling.rows, name="product", idx_name="row"):
+                valid = [pypto.min(end - row, tiling.rows), pypto.min(width - column, tiling.columns)]
+                y = project(x, weight, stack, group, [row, column], valid, out.dtype, tiling)
+                pypto.assemble(y, [row, column], out)  # tilebook: ignore[unwritten]
 
 
 def rows_of(ends: pypto.Tensor, group: Index, tokens: Index) -> tuple[Index, Index]:
@@ -107,6 +95,7 @@ def multiply(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, ends: tor
         for first in range(0, groups, most):
             matrix, stack = stacked(weight[first : first + most])
             last = min(first + most, groups)
-            grouped_kernel(x_rows.contiguous(), matrix, ends.contiguous(), out_rows, first, last, stack, tiling)
+            given = x_rows.contiguous(), matrix, ends.contiguous()
+            grouped_kernel(*given, out_rows, out_rows, first, last, stack, tiling)
         if len(x_rows) < len(x):
             ends = ends - len(x_rows)

@@ -9,7 +9,7 @@ import torch
 import tilebook
 from tilebook.tiles import UnsupportedError, from_fp32, in_flight, merge_tiles, split_sum, to_fp32
 
-from .grouped_linear import far_apart, multiply, multiply_groups, project, rows_of, zero_rows
+from .grouped_linear import multiply, multiply_groups, project, rows_of, zero_rows
 from .routing import MOST_EXPERTS, MOST_PAIRS, route
 from .stacks import Stack, groups_in_a_launch, stacked
 from .tile_sizes import Tiling, choose_tiling, gather_tile
@@ -30,7 +30,9 @@ def experts_kernel(  # tilebook: ignore[unwritten]
     xs: pypto.Tensor(ROWS),  # these three are scratch, with a row for each pair
     hs: pypto.Tensor(ROWS),
     ys: pypto.Tensor(ROWS),
-    ys_again: pypto.Tensor(ROWS),  # to gather from. PyPTO 9.1 lets only one task at a time read all of what it wrote.
+    hs_again: pypto.Tensor(ROWS),  # each loop has its own name for them. If two loops shared one, PyPTO 9.1 would
+    ys_rest: pypto.Tensor(ROWS),  # make each expert wait for the one before it.
+    ys_again: pypto.Tensor(ROWS),
     out: pypto.Tensor([pypto.DYNAMIC, pypto.STATIC, pypto.STATIC]),
     gate_stack: Stack,
     up_stack: Stack,
@@ -54,7 +56,7 @@ def experts_kernel(  # tilebook: ignore[unwritten]
         pypto.assemble(gather(x, chosen), [row, 0], xs)
 
     # 2. Cube cores: gate and up, in fp32. Vector cores: the activation, times the pair's weight.
-    for expert in far_apart(experts, "experts"):
+    for expert in pypto.loop(experts, name="experts", idx_name="expert", submit_before_loop=True):
         start, end = rows_of(ends, expert, pairs)
         for column in pypto.loop(0, inner, wide.columns, name="inner", idx_name="inner_column"):
             for row in pypto.loop(start, end, wide.rows, name="gate_and_up", idx_name="inner_row"):
@@ -65,11 +67,11 @@ def experts_kernel(  # tilebook: ignore[unwritten]
                 weight = pypto.view(weights, [wide.rows, 1], [row, 0], valid_shape=[valid[0], 1])
                 g = to_fp32(g)
                 h = g / (pypto.exp(g * -1.0) + 1.0) * u  # EDIT: the activation.
-                pypto.assemble(from_fp32(h * weight, hs.dtype), at, hs)
+                pypto.assemble(from_fp32(h * weight, hs.dtype), at, hs)  # tilebook: ignore[unwritten]
 
     # 3. Cube cores: down, which is grouped_linear.
-    multiply_groups(hs, down, ends, ys, range(experts), down_stack, narrow)
-    zero_rows(ys, used)
+    multiply_groups(hs_again, down, ends, ys, range(experts), down_stack, narrow)
+    zero_rows(ys_rest, used)
 
     # 4. Vector cores: add up each token's k rows.
     tile = gather_tile(k, hidden)
@@ -112,10 +114,10 @@ def run_experts(
 ) -> None:
     (experts, inner, hidden), pairs = expert_weights[0].shape, ids.numel()
     matrices, stacks = zip(*map(stacked, expert_weights), strict=True)
-    scratch = [x.new_empty(pairs, width) for width in (hidden, inner, hidden)]
+    xs, hs, ys = (x.new_empty(pairs, width) for width in (hidden, inner, hidden))
     tiling = choose_tiling(pairs, experts, hidden, inner, x.dtype)
     routing = route(ids, weights, experts)
-    experts_kernel(x.contiguous(), *routing, *matrices, *scratch, scratch[-1], out[:, None], *stacks, tiling)
+    experts_kernel(x.contiguous(), *routing, *matrices, xs, hs, ys, hs, ys, ys, out[:, None], *stacks, tiling)
 
 
 def launch_grouped_linear(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor) -> None:

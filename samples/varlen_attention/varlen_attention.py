@@ -36,6 +36,8 @@ def varlen_kernel(  # tilebook: ignore[unwritten]
     mask: pypto.Tensor([pypto.STATIC, pypto.STATIC]),
     out: pypto.Tensor(ROWS),  # 0 at first: the loops pass over the queries that see no key
     log_total: pypto.Tensor(ROWS),  # for the backward: a column, with each head's tokens in turn
+    out_again: pypto.Tensor(ROWS),  # the same two, for blocks that were joined. If two paths through the loop wrote
+    log_again: pypto.Tensor(ROWS),  # one parameter, PyPTO 9.1 would make neighbouring blocks take turns.
     dim: int,
     group: int,  # query heads for each head of k and v
     scale: float,
@@ -80,12 +82,14 @@ def varlen_kernel(  # tilebook: ignore[unwritten]
                     mixed = product(weights, v_block)
 
                     set_row_tiles(tiling.queries, padded)
+                    result, kept = out, log_total
                     if not pypto.cond(pypto.is_loop_begin(key)):
+                        result, kept = out_again, log_again
                         top, total, mixed = join([top, total, mixed], [old_top, old_total, old_mixed])
                     if pypto.is_loop_end(key):
                         at, kept_at = [q_start + row, head * dim], [head * tokens + q_start + row, 0]
-                        pypto.assemble(from_fp32(mixed / total, out.dtype), at, out)  # tilebook: ignore[unwritten]
-                        pypto.assemble(top + pypto.log(total), kept_at, log_total)  # tilebook: ignore[unwritten]
+                        pypto.assemble(from_fp32(mixed / total, out.dtype), at, result)  # tilebook: ignore[unwritten]
+                        pypto.assemble(top + pypto.log(total), kept_at, kept)  # tilebook: ignore[unwritten]
                     else:
                         old_top[:], old_total[:], old_mixed[:] = top, total, mixed
 
@@ -123,7 +127,8 @@ def attend(
         tiling = choose_tiling(window, dim, q.dtype)
         given = *map(as_matrix, (q, k, v)), q_offsets.contiguous(), k_offsets.contiguous()
         mask = band(q, causal, window, tiling.queries, tiling.keys)
-        varlen_kernel(*given, mask, as_matrix(out), log_total.view(-1, 1), dim, group, scale, causal, window, tiling)
+        results = as_matrix(out), log_total.view(-1, 1)
+        varlen_kernel(*given, mask, *results, *results, dim, group, scale, causal, window, tiling)
 
 
 def launch(out: torch.Tensor, *arguments: Any) -> None:

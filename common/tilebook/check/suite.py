@@ -17,7 +17,7 @@ from tilebook.check.process import SampleProcess, SampleResult
 from tilebook.environment.processes import cores
 from tilebook.runtime.backend import Backend
 
-# PyPTO's scheduler fills a few hundred MB afresh for each kernel, and page faults would take half of a small one's time.
+# PyPTO's scheduler fills hundreds of MB afresh for each kernel. Page faults would take half of a small one's time.
 _HUGE_PAGES = "glibc.malloc.hugetlb=1"
 
 

@@ -158,7 +158,10 @@ def _warn_of_indexed(flow: Dataflow, accesses: Sequence[Access]) -> None:
         if not is_sure and first.writes and second.use is Use.SCHEDULE:
             problem = f"the chip's scheduler reads {second.tensor.label} without waiting for the write at {first.site}."
             warn("scheduler", problem, _EARLIER_FIX, second.site)
-        if (first.writes or second.writes) and not is_sure and not _is_one_name(first, second):
+        early, late = sorted((first, second), key=lambda access: access.operation)
+        is_after = flow.operations[early.operation].barriers < flow.operations[late.operation].barriers
+        is_ordered = is_after and not late.writes and is_published(early.tensor) and not late.tensor.is_written
+        if (first.writes or second.writes) and not (is_sure or is_ordered or _is_one_name(first, second)):
             problem = (
                 f"{first.tensor.label} and {second.tensor.label} share memory, but PyPTO orders its work as if they "
                 "did not."

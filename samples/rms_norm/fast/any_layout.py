@@ -28,6 +28,7 @@ def any_layout_kernel(
     x: pypto.Tensor([pypto.DYNAMIC] * 4),
     weight: pypto.Tensor([pypto.STATIC] * 4),  # it lies along the reduced axis
     shares: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),  # scratch
+    shares_again: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),  # the same, to read. Else PyPTO 9.1's readers take turns.
     out: pypto.Tensor([pypto.DYNAMIC] * 4),
     eps: float,
     cut: Cut,
@@ -42,7 +43,7 @@ def any_layout_kernel(
         scan(x, cut, out.shape, width, eps, [shares])
     for block in unrolled_loop(grid.blocks, cut.unroll, "blocks", submit_before_loop=cut.in_pieces):
         pypto.set_pass_options(sg_set_scope=1)  # the tiles share their rms or their weights, so they make one task
-        summary = combine([shares], grid, block, eps, x.dtype) if cut.in_pieces else []
+        summary = combine([shares_again], grid, block, eps, x.dtype) if cut.in_pieces else []
         for tile in grid.tiles(block):
             values = to_fp32(pypto.view(x, tile.shape, tile.source, valid_shape=tile.valid))
             rms = summary[0] if cut.in_pieces else root_mean_square(values, grid.axis, width, eps, x.dtype)
@@ -62,4 +63,5 @@ def choose_budget(
 def in_any_layout(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float, box: Box) -> None:
     cut = cut_box(box, choose_budget(*box.sizes, box.axis, box.order, x.dtype))
     weight = weight.view([-1 if axis == box.axis else 1 for axis in range(4)])
-    any_layout_kernel(x, weight, scratch_for(cut, out), out, eps, cut)
+    shares = scratch_for(cut, out)
+    any_layout_kernel(x, weight, shares, shares, out, eps, cut)

@@ -38,6 +38,9 @@ def tiled_backward_kernel(
     shares: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC], pypto.DT_FP32),  # these three are scratch
     means: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC], pypto.DT_FP32),
     sums: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC], pypto.DT_FP32),
+    # The first two again, to read. Else PyPTO 9.1's readers take turns.
+    shares_again: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC], pypto.DT_FP32),
+    means_again: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC], pypto.DT_FP32),
     grad_x: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC]),
     grad_weight: pypto.Tensor([pypto.STATIC, pypto.STATIC]),
     eps: float,
@@ -55,7 +58,7 @@ def tiled_backward_kernel(
         scan(x, cut, grad_x.shape, width, eps, [shares, means], grad, weight)
     for block in unrolled_loop(grid.blocks, cut.unroll, "blocks", submit_before_loop=cut.in_pieces):
         pypto.set_pass_options(sg_set_scope=1)  # the tiles share their rms or their weights, so they make one task
-        summary = combine([shares, means], grid, block, eps, x.dtype) if cut.in_pieces else []
+        summary = combine([shares_again, means_again], grid, block, eps, x.dtype) if cut.in_pieces else []
         for tile in grid.tiles(block):
             values = to_fp32(pypto.view(x, tile.shape, tile.source, valid_shape=tile.valid))
             upstream = to_fp32(pypto.view(grad, tile.shape, tile.at, valid_shape=tile.valid))
@@ -87,6 +90,7 @@ def launch(
         rows = len(x_part)
         cut = cut_box(Box((1, 1, rows, width), 3, AS_STORED, (0, 0, 0, start)), choose_budget(rows, width, x.dtype))
         sums = x.new_empty((ceil_div(rows, cut.tile[2]), width), dtype=torch.float32)
-        scratch = scratch_for(cut, grad_x_part), scratch_for(cut, grad_x_part), sums
+        shares, means = scratch_for(cut, grad_x_part), scratch_for(cut, grad_x_part)
+        scratch = shares, means, sums, shares, means
         levels = sum_levels(len(sums))
         tiled_backward_kernel(x_part, grad_part, weights, *scratch, grad_x_part, total, float(eps), cut, levels)

@@ -3,7 +3,7 @@
 import pypto
 import torch
 
-from tilebook.tiles import from_fp32, round_up, to_fp32, unrolled_loop
+from tilebook.tiles import from_fp32, round_up, to_fp32
 
 from .. import rope as plain
 from .interleaved import turn_neighbours
@@ -18,6 +18,8 @@ def q_and_k_kernel(
     k: pypto.Tensor(MATRIX),
     q_out: pypto.Tensor(MATRIX),
     k_out: pypto.Tensor(MATRIX),
+    q_rest: pypto.Tensor(MATRIX),  # the same two again. If two loops wrote one parameter, PyPTO 9.1 would make
+    k_rest: pypto.Tensor(MATRIX),  # each block wait for the one before it.
     cos: pypto.Tensor(MATRIX),
     sin: pypto.Tensor(MATRIX),
     form: Form,
@@ -25,15 +27,24 @@ def q_and_k_kernel(
 ):
     """Each element is read once and written once. Every sequence reads the tables from their first row."""
     pypto.set_vec_tile_shapes(tiling.tokens, round_up(tiling.tile_heads * form.dim, 16))
-    tensors, positions = [(q, form.q_start, q_out), (k, form.k_start, k_out)], cos.shape[0]
-    sequences, blocks, tail = q.shape[0] // positions, positions // tiling.tokens, positions % tiling.tokens
     pypto.experimental.set_operation_options(combine_axis=False)
+    positions = cos.shape[0]
+    sequences, blocks, tail = q.shape[0] // positions, positions // tiling.tokens, positions % tiling.tokens
+    grouped = sequences * blocks // tiling.unroll * tiling.unroll
+    left_over = sequences * blocks - grouped
 
-    for block in unrolled_loop(sequences * blocks, tiling.unroll, "whole"):
-        token = block // blocks * positions + block % blocks * tiling.tokens
-        turn_block(tensors, cos, sin, token, tiling.tokens, form, tiling)
-    for sequence in pypto.loop(sequences * pypto.min(tail, 1), name="tails", idx_name="sequence"):
-        turn_block(tensors, cos, sin, (sequence + 1) * positions - tail, tail, form, tiling)
+    whole = [(q, form.q_start, q_out), (k, form.k_start, k_out)]
+    for first in pypto.loop(0, grouped, tiling.unroll, name="whole", idx_name="first"):
+        for step in range(tiling.unroll):
+            token = (first + step) // blocks * positions + (first + step) % blocks * tiling.tokens
+            turn_block(whole, cos, sin, token, tiling.tokens, form, tiling)
+
+    rest = [(q, form.q_start, q_rest), (k, form.k_start, k_rest)]
+    for index in pypto.loop(left_over + sequences * pypto.min(tail, 1), name="rest", idx_name="index"):
+        is_tail, block = pypto.min(pypto.max(index + 1 - left_over, 0), 1), grouped + index  # the left-over come first
+        of_block = block // pypto.max(blocks, 1) * positions + block % pypto.max(blocks, 1) * tiling.tokens
+        token = of_block + is_tail * ((index + 1 - left_over) * positions - tail - of_block)
+        turn_block(rest, cos, sin, token, tiling.tokens + is_tail * (tail - tiling.tokens), form, tiling)
 
 
 def turn_heads(tile: pypto.Tensor, cos: pypto.Tensor, sin: pypto.Tensor, form: Form, whole: bool) -> list[pypto.Tensor]:
@@ -85,4 +96,4 @@ def launch(
     if cos.numel() == 0 or q.shape[3] > WIDEST_HEAD:
         return plain.launch(q_out, k_out, q, k, cos, sin, interleaved)
     for matrices, form, tiling in as_launches(q, k, q_out, k_out, cos, sin, interleaved):
-        q_and_k_kernel(*matrices, form, tiling)
+        q_and_k_kernel(*matrices[:4], *matrices[2:], form, tiling)

@@ -29,21 +29,24 @@ def any_axis_backward_kernel(
     maxima: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),  # these three are scratch
     sums: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),
     means: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),
+    maxima_again: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),  # the same, to read. Else PyPTO 9.1's readers take turns.
+    sums_again: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),
+    means_again: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),
     grad_x: pypto.Tensor([pypto.DYNAMIC] * 4),
     cut: Cut,
 ):
     """x and grad are read once, or twice if the axis is longer than a tile."""
-    grid, partials = Grid(cut, grad_x.shape), [maxima, sums, means]
+    grid = Grid(cut, grad_x.shape)
     pypto.set_vec_tile_shapes(*cut.tile)
     merge_tiles(cut.merge)
     # With it, PyPTO 0.2.0 would store scan's columns as rows, and sum a width of 1 across the rows.
     pypto.experimental.set_operation_options(combine_axis=False)
 
     if cut.in_pieces:
-        scan(x, grid, partials, grad)
+        scan(x, grid, [maxima, sums, means], grad)
     for block in unrolled_loop(grid.blocks, cut.unroll, "blocks", submit_before_loop=cut.in_pieces):
         pypto.set_pass_options(sg_set_scope=1)  # tiles that share a summary make one task
-        summary = combine(partials, grid, block) if cut.in_pieces else []
+        summary = combine([maxima_again, sums_again, means_again], grid, block) if cut.in_pieces else []
         for tile in grid.tiles(block):
             values = to_fp32(pypto.view(x, tile.shape, tile.source, valid_shape=tile.valid))
             upstream = to_fp32(pypto.view(grad, tile.shape, tile.at, valid_shape=tile.valid))
@@ -69,4 +72,4 @@ def launch(grad_x: torch.Tensor, grad_out: torch.Tensor, x: torch.Tensor, dim: i
     for box, (grad_x_box, x_box, grad_box) in as_boxes(dim, grad_x, x, grad_out.contiguous()):
         cut = cut_box(box, choose_budget(*box.sizes, box.axis, x.dtype))
         scratch = [scratch_for(cut, grad_x_box) for _ in range(3)]
-        any_axis_backward_kernel(x_box, grad_box, *scratch, grad_x_box, cut)
+        any_axis_backward_kernel(x_box, grad_box, *scratch, *scratch, grad_x_box, cut)

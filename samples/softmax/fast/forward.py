@@ -47,6 +47,8 @@ def long_axis_kernel(
     x: pypto.Tensor([pypto.DYNAMIC] * 4),
     maxima: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),  # these two are scratch
     sums: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),
+    maxima_again: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),  # the same, to read. Else PyPTO 9.1's readers take turns.
+    sums_again: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),
     out: pypto.Tensor([pypto.DYNAMIC] * 4),
     cut: Cut,
 ):
@@ -59,7 +61,7 @@ def long_axis_kernel(
     scan(x, grid, [maxima, sums])
     for block in unrolled_loop(grid.blocks, cut.unroll, "blocks", submit_before_loop=True):  # after all of the scan
         pypto.set_pass_options(sg_set_scope=1)  # the tiles share the maximum and the sum, so they make one task
-        largest, total = combine([maxima, sums], grid, block)
+        largest, total = combine([maxima_again, sums_again], grid, block)
         for tile in grid.tiles(block):
             values = to_fp32(pypto.view(x, tile.shape, tile.source, valid_shape=tile.valid))
             # EDIT: the formula.
@@ -86,6 +88,7 @@ def launch(out: torch.Tensor, x: torch.Tensor, dim: int) -> None:
             continue
         cut = cut_box(box, choose_budget(*box.sizes, box.axis, box.order, x.dtype))
         if cut.in_pieces:
-            long_axis_kernel(x_box, scratch_for(cut, out_box), scratch_for(cut, out_box), out_box, cut)
+            scratch = scratch_for(cut, out_box), scratch_for(cut, out_box)
+            long_axis_kernel(x_box, *scratch, *scratch, out_box, cut)
         else:
             any_axis_kernel(x_box, out_box, cut)
