@@ -82,9 +82,9 @@ def varlen_kernel(  # tilebook: ignore[unwritten]
                     mixed = product(weights, v_block)
 
                     set_row_tiles(tiling.queries, padded)
-                    result, kept = out, log_total
-                    if not pypto.cond(pypto.is_loop_begin(key)):
-                        result, kept = out_again, log_again
+                    is_joined = not pypto.cond(pypto.is_loop_begin(key))
+                    result, kept = (out_again, log_again) if is_joined else (out, log_total)
+                    if is_joined:
                         top, total, mixed = join([top, total, mixed], [old_top, old_total, old_mixed])
                     if pypto.is_loop_end(key):
                         at, kept_at = [q_start + row, head * dim], [head * tokens + q_start + row, 0]

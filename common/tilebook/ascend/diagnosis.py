@@ -48,7 +48,7 @@ class Failure(NamedTuple):
 def tidy(text: str) -> str:
     """A vendor message without its error code, its C++ source position and its stack."""
     text = re.sub(r", func \w+, file .*", "", text, flags=re.DOTALL)
-    text = re.sub(r"(?im)err_?code: \w+!|^\S+\.so\S*\(.*$|\x1b\[\d+m", "", text)
+    text = re.sub(r"(?im)err_?code: \w+[!,]|^\S+\.so\S*\(.*$|\x1b\[\d+m", "", text)
     return " ".join(text.split()).rstrip("!. ") + "."
 
 

@@ -15,7 +15,6 @@ from tilebook.emu.faults import Site, fault, user_frame
 from tilebook.emu.scalar import Scalar
 from tilebook.emu.state import Body, current, warn
 from tilebook.emu.tile import Tile
-from tilebook.environment import versions
 
 
 def call(
@@ -93,11 +92,6 @@ def _identity(value: Any) -> Any:
 
 def _check_not_rebound(code: types.CodeType, name: str, given: Tile, final: Any) -> None:
     """Giving an input's name to a new value is fine. Doing so to an output loses the result."""
-    if final is not given and given.home is not None and versions.require_tried().refuses_rebinding:
-        problem = f"this release of PyPTO refuses `{name} = ...`, where `{name}` is a tensor that the kernel was given."
-        fix = f"give the value another name, or write `{name}[:] = ...` if it is a result."
-        if name in syntax.place(*definition(code)).assigned:
-            parser.refuse(problem, fix, _line_of(code, "STORE_", name))
     if final is given or not isinstance(final, Tile) or final.home is not None:
         return
     untouched = given.blank or (given.last_read < 0 and not given.history)

@@ -14,6 +14,7 @@ from types import CodeType
 from typing import Any
 
 from tilebook.emu import syntax
+from tilebook.environment import versions
 
 RULES = "<parser>"  # the global through which the new code finds the module `parser`
 
@@ -92,6 +93,10 @@ def _statement(statement: ast.stmt) -> ast.stmt:
             statement.value = _expression(statement.value)
             if any(isinstance(target, ast.Tuple | ast.List) for target in targets):
                 statement.value = _ask("unpacked", statement, statement.value)
+            if versions.require_tried().refuses_rebinding:
+                nodes = [node for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)]
+                for name in (node.id for node in nodes if isinstance(node.ctx, ast.Store)):
+                    statement.value = _ask("assigned", statement, statement.value, name)
         case ast.AugAssign() | ast.Expr():
             statement.value = _expression(statement.value)
         case ast.Assert():

@@ -3,12 +3,14 @@
 import ast
 import collections
 import inspect
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pypto
 
 from tilebook.emu import hooks
+from tilebook.emu.call import this_call
 from tilebook.emu.faults import Site, fault, is_ours
 from tilebook.emu.scalar import Constant, Outcome, Scalar, branch
 
@@ -124,6 +126,14 @@ def iterable(items: Any, names: int) -> Any:
 def unpacked(value: Any) -> Any:
     if not isinstance(value, list | tuple):
         refuse(f"PyPTO's parser unpacks only a list or a tuple, not a {type(value).__name__}.", "wrap it in list().")
+    return value
+
+
+def assigned(value: Any, name: str) -> Any:
+    held = sys._getframe(1).f_locals.get(name)
+    if any(held is argument for argument in this_call().arguments):
+        problem = f"this release of PyPTO refuses `{name} = ...`, since `{name}` is a tensor that the kernel was given."
+        refuse(problem, f"give the value another name, or write `{name}[:] = ...` if it is a result.")
     return value
 
 

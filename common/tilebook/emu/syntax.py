@@ -85,11 +85,6 @@ class Place:
         return {name for name, changes in first.items() if not changes}
 
     @functools.cached_property
-    def assigned(self) -> set[str]:
-        """The variables that this function assigns to."""
-        return {use.name for use in _uses(self.function) if use.changes} if self.function else set()
-
-    @functools.cached_property
     def read_then_set(self) -> set[str]:
         """The variables that this function assigns to, but reads first."""
         uses = [use for statement in self.function.body for use in _uses(statement)] if self.function else []

@@ -92,9 +92,8 @@ def _without_later_options(function: Callable[..., Any]) -> Callable[..., Any]:
             return options
         for name in (later := [name for name in options if name in releases.OPTIONS]):
             releases.note(f"the option {name}", releases.OPTIONS[name])
-        if type(level := options.get(_MONITOR)) is not (wanted := versions.require_tried().monitor_type) and isinstance(
-            level, int
-        ):
+        level, wanted = options.get(_MONITOR), versions.require_tried().monitor_type
+        if isinstance(level, int) and type(level) is not wanted:
             releases.note(f"{_MONITOR} as {type(level).__name__}", CANN_9_1 if wanted is bool else WHEEL)
             options = {**options, _MONITOR: wanted(level)}
         # A script may change its dict after the call, so one with nothing to drop is passed on as it is.

@@ -202,10 +202,9 @@ def attend_causally(
     q = tensors[0]
     tiling = choose_causal_tiling(queries, dim, q.dtype)
     triangle = q.new_full((tiling.strip, tiling.strip), -torch.inf, dtype=torch.float32).triu_(1)
-    one_block = queries <= tiling.queries and tensors[1].shape[0] * tensors[1].shape[1] * group == q.numel()
-    scores = SCORES_IN_FLIGHT * (
-        4 if queries > tiling.queries or one_block else 1
-    )  # blocks that wait for each other need more
+    one_block = queries <= tiling.queries and tensors[1].numel() * group == q.numel()  # as many keys as queries
+    # Blocks that wait for each other need more in flight, and the diagonal's alone takes a quarter of the room.
+    scores = SCORES_IN_FLIGHT * (4 if queries > tiling.queries or one_block else 1)
     iterations = min(max(scores // (tiling.queries * max(tiling.queries, tiling.keys)), 2), 128)
     column = triangle.new_empty(1, 1) if log_total is None else log_total.view(-1, 1)
     staircase(iterations)(*tensors, column, triangle, dim, group, scale, log_total is not None, one_block, tiling)

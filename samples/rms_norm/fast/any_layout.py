@@ -28,7 +28,8 @@ def any_layout_kernel(
     x: pypto.Tensor([pypto.DYNAMIC] * 4),
     weight: pypto.Tensor([pypto.STATIC] * 4),  # it lies along the reduced axis
     shares: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),  # scratch
-    shares_again: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),  # the same, to read. Else PyPTO 9.1's readers take turns.
+    # The same again, to read. Through one name, PyPTO 9.1 would make the readers take turns.
+    shares_again: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),
     out: pypto.Tensor([pypto.DYNAMIC] * 4),
     eps: float,
     cut: Cut,

@@ -38,7 +38,7 @@ def tiled_backward_kernel(
     shares: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC], pypto.DT_FP32),  # these three are scratch
     means: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC], pypto.DT_FP32),
     sums: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC], pypto.DT_FP32),
-    # The first two again, to read. Else PyPTO 9.1's readers take turns.
+    # The first two again, to read. Through one name, PyPTO 9.1 would make the readers take turns.
     shares_again: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC], pypto.DT_FP32),
     means_again: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC], pypto.DT_FP32),
     grad_x: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC]),

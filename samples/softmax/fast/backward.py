@@ -29,7 +29,8 @@ def any_axis_backward_kernel(
     maxima: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),  # these three are scratch
     sums: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),
     means: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),
-    maxima_again: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),  # the same, to read. Else PyPTO 9.1's readers take turns.
+    # The same again, to read. Through one name, PyPTO 9.1 would make the readers take turns.
+    maxima_again: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),
     sums_again: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),
     means_again: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),
     grad_x: pypto.Tensor([pypto.DYNAMIC] * 4),

@@ -47,7 +47,8 @@ def long_axis_kernel(
     x: pypto.Tensor([pypto.DYNAMIC] * 4),
     maxima: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),  # these two are scratch
     sums: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),
-    maxima_again: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),  # the same, to read. Else PyPTO 9.1's readers take turns.
+    # The same again, to read. Through one name, PyPTO 9.1 would make the readers take turns.
+    maxima_again: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),
     sums_again: pypto.Tensor([pypto.DYNAMIC] * 4, pypto.DT_FP32),
     out: pypto.Tensor([pypto.DYNAMIC] * 4),
     cut: Cut,
