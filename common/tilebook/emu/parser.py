@@ -130,8 +130,10 @@ def unpacked(value: Any) -> Any:
 
 
 def assigned(value: Any, name: str) -> Any:
-    held = sys._getframe(1).f_locals.get(name)
-    if any(held is argument for argument in this_call().arguments):
+    run, held = this_call(), sys._getframe(1).f_locals.get(name)
+    loop_made_it = run.body.assigned_in.get(name, run.graph) != run.graph  # PyPTO reads a loop's body afresh
+    run.body.assigned_in[name] = run.graph
+    if any(held is argument for argument in run.arguments) and not loop_made_it:
         problem = f"this release of PyPTO refuses `{name} = ...`, since `{name}` is a tensor that the kernel was given."
         refuse(problem, f"give the value another name, or write `{name}[:] = ...` if it is a result.")
     return value

@@ -46,6 +46,7 @@ class Body:
     code: CodeType | None = None
     is_parsed: bool = False  # held to the parser's rules, which takes its source
     frame: FrameType | None = None  # kept from its first operation, to see its variables once it has returned
+    assigned_in: dict[str, int] = field(default_factory=dict)  # for each variable, the last graph that assigned it
 
     def find_frame(self) -> None:
         frame: FrameType | None = sys._getframe()
