@@ -64,8 +64,8 @@ def merge_tiles(count: int) -> None:
 def in_flight(iterations: int) -> dict[str, int]:
     """Runtime options that give this many loop iterations, up to 128, room for their temporaries at the same time.
 
-    The workspace grows with it. By default ten have room, which can leave most cores idle. In PyPTO 0.2.0,
-    `stitch_function_max_num` would multiply that room by the largest `unroll_list` that the process has compiled.
+    The workspace grows with it. By default 128 have room in PyPTO 9.1. In 0.2.0 ten have, which can leave most cores
+    idle, and `stitch_function_max_num` would multiply the room by the largest `unroll_list` that was compiled before.
     """
     pools = "stitch_function_inner_memory", "stitch_function_outcast_memory"
     has_pools = pools[0] in pypto.config.get_current_scope().get_options("runtime")  # later releases do not

@@ -127,6 +127,36 @@ def test_torch_compile_stays_out_of_kernels_and_of_the_stand_in():
     assert torch.equal(torch.compile(model, backend="eager")(X.npu()).cpu(), 2 * X)
 
 
+def test_a_model_that_torchair_would_compile_runs_eagerly():
+    import torchair
+    from torchair.configs.compiler_config import CompilerConfig
+
+    config = CompilerConfig()
+    config.mode, config.debug.graph_dump.type = "reduce-overhead", "py"
+    for backend in torchair.get_npu_backend(compiler_config=config), "npugraph_ex":
+        model = torch.compile(torch.nn.ReLU(), backend=backend, fullgraph=True)
+        assert torch.equal(model((X - 9).npu()).cpu(), (X - 9).relu())
+
+
+def test_the_chip_is_a_910b():
+    assert torch_npu.npu.get_soc_version() == 220 and torch.npu.memory_reserved() == 0
+
+
+def test_rows_that_the_data_pass_over_keep_the_callers_values():
+    @pypto.frontend.jit
+    def some_rows(x: pypto.Tensor(), wanted: pypto.Tensor(), out: pypto.Tensor()):
+        for row in pypto.loop(4):
+            if wanted[row] > 0:
+                pypto.assemble(x[row : row + 1, :] * 2.0, [row, 0], out)
+
+    wanted = torch.tensor([1, 0, 0, 1], dtype=torch.int32)
+    with host_kernels():
+        some_rows(X.npu(), wanted.npu(), out := torch.zeros(4, 8, device="npu"))
+    assert torch.equal(out.cpu(), 2 * X * wanted[:, None])
+    with pytest.raises(KernelFault, match="never written"), host_kernels():
+        some_rows(X.npu(), wanted.npu(), torch.empty(4, 8, device="npu"))
+
+
 def test_a_data_loader_may_pin_memory():
     assert next(iter(torch.utils.data.DataLoader(X, batch_size=4, pin_memory=True))).tolist() == X.tolist()
 

@@ -81,3 +81,46 @@ def test_a_check_holds_a_kernel_to_the_installed_release(expression, tmp_path):
 def test_what_only_another_chip_has_is_refused_with_a_way_on(tmp_path):
     with pytest.raises(UnsupportedError, match=r":6: .*pypto\.quant_mx.*Ascend 950.*int8"), host_kernels():
         load(tmp_path, SOURCE.format("pypto.quant_mx(t)"))(X, torch.empty_like(X))
+
+
+def test_a_broadcast_along_two_axes_needs_a_later_release():
+    @pypto.frontend.jit
+    def weigh(x: pypto.Tensor(), weight: pypto.Tensor(), out: pypto.Tensor()):
+        out[:] = x * weight
+
+    tensors = torch.randn(2, 4, 8), torch.randn(1, 1, 8), torch.empty(2, 4, 8)
+    with pytest.raises(KernelFault, match=r"one axis only(?s:.*)PyPTO 9\.1"), host_kernels():
+        weigh(*tensors)
+    with pytest.warns(KernelWarning, match="enable_slice, a broadcast along several axes"), host_kernels():
+        pypto.set_pass_options(enable_slice=True)
+        weigh(*tensors)
+    assert torch.equal(tensors[2], tensors[0] * tensors[1])
+
+
+def test_an_option_that_changed_its_type():
+    with pytest.warns(KernelWarning, match=r"9\.1\.0.*compile_monitor_enable"), host_kernels():
+        pypto.set_host_options(compile_monitor_enable=0)
+    assert pypto.get_host_options()["compile_monitor_enable"] is False
+
+
+def test_the_classes_of_errors():
+    with pytest.warns(KernelWarning, match=r"9\.1\.0.*pypto\.error"), host_kernels():
+        from pypto.error import FeError
+
+        assert issubclass(FeError, pypto.error.PyptoError)
+    with pytest.raises(ImportError):
+        import pypto.error as _  # noqa: F401
+
+
+def test_a_kernel_in_the_style_of_the_first_release():
+    with pytest.warns(KernelWarning, match=r"needs PyPTO 0\.1"), host_kernels():
+
+        @pypto.jit
+        def scale(x, factor, out):
+            for row in pypto.loop(x.shape[0]):
+                if pypto.cond(row >= 0):
+                    out[row : row + 1, :] = x[row : row + 1, :] * factor
+
+        out = torch.empty_like(X)
+        scale(pypto.from_torch(X, dynamic_axis=[0]), 3.0, out=pypto.from_torch(out))
+    assert torch.equal(out, X * 3)

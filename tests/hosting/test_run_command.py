@@ -87,6 +87,14 @@ def test_a_partial_output_exits_1_unless_allowed(run, mode):
     assert run("call(3)", "--run_mode", mode, "--allow-partial")[0] == 0
 
 
+def test_exit_handlers_run_last_first_while_kernels_still_work(run):
+    main = "import atexit\natexit.register(call, 4)\natexit.register(print, 1)\n"
+    main += "atexit.unregister(atexit.register(exit))"
+    assert run(main) == (0, "1\nsum 64\n", "")
+    status, _, said = run("import atexit\natexit.register(call, 5)")
+    assert status == 1 and "[bounds]" in said
+
+
 def test_the_scripts_own_failure_outranks_a_partial_output(run):
     assert run("call(3)\nsys.exit(7)")[0] == 7
 

@@ -86,6 +86,17 @@ CALLS = {
         name: f"{name}<void, void, void, {_RELU}>(t[0], t[1], t[2], n[0], n[1])"
         for name in ("TEXTRACT_FP", "TINSERT_FP")
     },
+    # What PyPTO 9.1 added.
+    **_each("TNEG", "t[0], t[1]"),
+    **_each("TCOLEXPANDADD TCOLEXPANDSUB TCOLEXPANDMUL TCOLEXPANDDIV TCOLEXPANDMAX TCOLEXPANDMIN", "t[0], t[1], t[2]"),
+    **_each("TROWARGMAX TROWARGMIN TCOLARGMAX TCOLARGMIN TPOW TDEQUANT", "t[0], t[1], t[2], t[3]"),
+    **_each("TPARTARGMAX TPARTARGMIN", "t[0], t[1], t[2], t[3], t[4], t[5]"),
+    **_with_source("TPOWS", ", t[2]"),
+    **_typed("TSELS", "typed, t[1], t[2], t[3], x"),
+    "TAXPY": "TAXPY(t[0], t[1], x)",
+    "TDIVS from": "TDIVS(t[0], x, t[1])",
+    "TQUANT": "TQUANT<QuantType::INT8_ASYM>(t[0], t[1], t[2], t[3], n[0] ? &t[4] : nullptr)",
+    "TCVT wrapping": "TCVT(t[0], t[1], t[2], RoundMode::CAST_TRUNC, SaturationMode::OFF)",
     "tf32": "TileLeft<float, 16, 16>().SetMadTF32Mode(RoundMode::CAST_RINT)",
     "set_flag": "set_flag(n[0], n[1], n[2])",
     "wait_flag": "wait_flag(n[0], n[1], n[2])",
@@ -156,6 +167,8 @@ def _at(address, count, dtype):
 def _built():
     declarations = re.sub(r'#pragma once|#include "chip.h"', "", (build.HERE / "core/core.h").read_text())
     calls = "".join(f"void call_{number}() {{ {call}; }}\n" for number, call in enumerate(CALLS.values()))
+    later = (build.HERE / "include/pto/isa-9.1.h").read_text().replace("#pragma once", "")
+    declarations += f"#if PTO_ISA < 91\n{later}#endif\n"
     return launch.prepare(), build.shared_object(f"{declarations}{_SOURCE}{calls}}}\n")
 
 

@@ -94,7 +94,12 @@ class HostProgram:
             _configure_model(timeout_threshold=1)  # in cycles
         elif not model:
             pypto.config.set_options(runtime_options={"run_mode": pypto.RunMode.NPU.value})
-        self._run(self._tensors, [])
+        try:
+            self._run(self._tensors, [])
+        except RuntimeError as error:
+            # The cost model starts once the scheduler has finished, and cannot read some tasks that spill.
+            if model or "[SIMULATION]" not in str(error):
+                raise
         # Asking changes the program: it gives temporaries of symbolic shape the room that a launch never gives them.
         operator = pypto.pypto_impl.OperatorBegin()
         pypto.pypto_impl.OperatorEnd(operator)

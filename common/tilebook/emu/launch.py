@@ -47,7 +47,7 @@ def launch(
         bodies.call(source, [*tiles, *options.values()], axes, captured)
         wrote = any(map(_is_output, this_call().arguments))
         for tile in tiles:
-            if tile.name not in _mentioned(code) and wrote and not hooks.is_filled(tile.data):
+            if tile.name not in _mentioned(code) and wrote and tile.data.numel() and not hooks.is_filled(tile.data):
                 warn("unwritten", f"{code.co_name} never mentions its argument {tile.label}.", _WRITE_FIX, site)
 
     return execute(code.co_name, site, code.co_varnames, tensors, annotations, body, audience)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+import struct
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +28,7 @@ _KERNEL += ["--param=asan-instrumentation-with-call-threshold=0", "--param=asan-
 _PRELUDE = ["dialect.h", "aicore_runtime.h", "arch32/mte.h", "arch32/dynamic/mte_dyn.h"]
 # `[aicore]` is no C++, and no macro can remove it. Forced inlining only slows the compile.
 _DEVICE_ONLY = re.compile(r"\[ *(host, *)?aicore *\]|__attribute__\(\(always_inline\)\)")
+_CUSTOM_PAD = re.compile(r"PadValueCustom\(\(\w+\)([-+.\de]+)\)")
 
 
 class Leaf(NamedTuple):
@@ -92,6 +94,12 @@ def shared_object(source: str) -> Path:
     return builds.kept(f"kernel-{builds.digest(_key('include').encode(), source.encode())}.so", make)
 
 
+def _as_bits(pad: re.Match[str]) -> str:
+    """A template argument must be a constant, which neither our half nor a cast of bits is in C++17."""
+    (bits,) = struct.unpack("Q", struct.pack("d", float(pad[1])))
+    return f"PadValue({bits}ull)" if bits else "PadValue::Zero"
+
+
 def kernel(folder: Path) -> tuple[Path, list[Leaf]]:
     """The device code in PyPTO's output folder, as one shared object in which each call first gives its site."""
     sites, leaves, whole = itertools.count(1), list[Leaf](), ""
@@ -101,7 +109,7 @@ def kernel(folder: Path) -> tuple[Path, list[Leaf]]:
         source = devicecode.CALL.sub(lambda call: f"chip::at({next(sites)}); {call[0]}", source)
         # Names and comments are left out, so that kernels with the same code share a build.
         source = re.sub(r"void \w+\(CoreFuncParam", f"void {leaf.symbol}(CoreFuncParam", _DEVICE_ONLY.sub("", source))
-        source = re.sub(r"PadValueCustom\(\(\w+\)", "PadValueCustom(", source)  # our half is no constant
+        source = _CUSTOM_PAD.sub(_as_bits, source)
         whole += re.sub(r"(?m)^#(include|define __TILE_FWK).*|//.*", "", source)
     if "EXPR_" in whole:
         whole = next(folder.glob("*/kernel_aicpu/expression_0.h")).read_text() + whole

@@ -19,8 +19,6 @@ using RemSAlgorithm = Algorithm;
 using SqrtAlgorithm = Algorithm;
 enum class QuantType { INT8_SYM, INT8_ASYM };
 
-constexpr PadValue PadValueCustom(double x) { return x ? PadValue(__builtin_bit_cast(int64_t, x)) : PadValue::Zero; }
-
 BINARY(TCOLEXPANDADD, with_row, Add) BINARY(TCOLEXPANDSUB, with_row, Sub) BINARY(TCOLEXPANDMUL, with_row, Mul)
 BINARY(TCOLEXPANDDIV, with_row, Div) BINARY(TCOLEXPANDMAX, with_row, Max) BINARY(TCOLEXPANDMIN, with_row, Min)
 inline void TNEG(In dst, In src) { chip::with_scalar(Op::Mul, dst, src, -1); }
