@@ -113,7 +113,7 @@ def test_the_classes_of_errors():
 
 
 def test_a_kernel_in_the_style_of_the_first_release():
-    with pytest.warns(KernelWarning, match=r"needs PyPTO 0\.1"), host_kernels():
+    with pytest.warns(KernelWarning, match=r"test_later_releases.py:\d+: this script needs PyPTO 0\.1"), host_kernels():
 
         @pypto.jit
         def scale(x, factor, out):

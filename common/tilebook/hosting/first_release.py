@@ -37,7 +37,7 @@ class PlainCall:
                 problem = f"`{name}` is a pypto.Tensor with no values."
                 raise fault("argument", problem, "pass a torch.Tensor, and annotate the parameter.", self.site)
         self.tensors = [tensor.torch_tensor for tensor in self.converted.values()]
-        releases.note("a kernel that is called on tensors from pypto.from_torch", FIRST)
+        releases.note("a kernel that is called on tensors from pypto.from_torch", FIRST, self.site)
 
     def launch(self, tensors: Sequence[Any], audience: Audience) -> list[Written]:
         def body(tiles: list[Tile], axes: Mapping[str, Scalar]) -> None:

@@ -38,10 +38,10 @@ class Use(NamedTuple):
 open_blocks: list[dict[str, Use]] = []  # for each host_kernels block, what it has used. Outside one, nothing is there.
 
 
-def note(feature: str, release: str = CANN_9_1) -> None:
+def note(feature: str, release: str = CANN_9_1, site: Site | None = None) -> None:
     for used in open_blocks[-1:]:
         if feature not in used and release != INSTALLED:
-            used[feature] = Use(release, here())
+            used[feature] = Use(release, site or here())
 
 
 def is_needed() -> bool:
