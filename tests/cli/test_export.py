@@ -89,6 +89,17 @@ def test_tuned_tilings_come_along(own_sample, command):
     assert load_alone("tuned_pypto.py").VECTOR_CORES == 40
 
 
+@pytest.mark.parametrize("suffix", ["", "_backward"])
+def test_a_tuned_tiling_stays_with_its_own_pass(suffix, command):
+    """Both passes of softmax call their rule choose_tiling, with the same arguments."""
+    rule = catalog.import_file(catalog.shipped_folder() / f"softmax/softmax{suffix}.py").choose_tiling
+    tiling = dataclasses.replace(rule.by_rule(*(problem := (37, 50, torch.float32))), rows=9, tile_rows=3, merge=3)
+    entry = {"chip": "A2A3", "basis": "modelled", "source": rule.source, "tiling": dataclasses.asdict(tiling)}
+    store.save(rule.key(f"softmax{suffix}", problem) | entry)
+    assert "1 tuned tilings" in command("export", "softmax", "--plain")[2]
+    assert f"{int(not suffix)} tuned" in command("export", "softmax", "--plain", "--forward-only", "--force")[2]
+
+
 def test_the_backward_comes_along_unless_left_out(tmp_path, command):
     folder = write_scaled(tmp_path / "scaled")
     assert command("export", folder)[0] == 0

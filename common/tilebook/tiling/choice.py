@@ -51,11 +51,11 @@ class Tunable(Generic[T]):
     """A sample's tilings. Calling it gives the one to use, which no earlier call has any bearing on."""
 
     def __init__(self, declare: Callable[..., Space[T]], dynamic: int) -> None:
-        self.name, self.dynamic = declare.__name__, dynamic
+        self.name, self.dynamic, self.file = declare.__name__, dynamic, Path(inspect.getfile(declare))
         self._space = functools.lru_cache(maxsize=1024)(lambda _chip, problem: declare(*problem))
         self.source = _fingerprint(declare)
         # A new release edits our samples, which is no reason for users to lose what they have tuned.
-        self._outlives_edits = shipped.holds(Path(inspect.getfile(declare)))
+        self._outlives_edits = shipped.holds(self.file)
         store.in_use()  # now, while the sample is loaded
 
     def space(self, *problem: Any) -> Space[T]:

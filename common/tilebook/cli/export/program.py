@@ -28,10 +28,11 @@ def write(exported: Sequence[Exported], target: chip.Chip) -> tuple[str, int]:
     parts = [*sorted(bundle.imports), "".join(definition.text for definition in bundle.in_order()), *functions]
     source = trim.trim("\n".join(parts), public, bundle.rules)
 
-    count, names = 0, [f"{operator.name}{suffix}" for operator in operators for suffix in ("", "_backward")]
+    count = 0
     for name, rule in bundle.rules.items():
         text = Text(source)
         function = next((s for s in text.tree.body if isinstance(s, ast.FunctionDef) and s.name == name), None)
+        names = tunings.callers_of(rule, bundle.rules.values(), exported)
         with chip.using(target):
             if function and (tilings := tunings.stored_for(rule, function, names)):
                 source, count = tunings.write_into(text, function, rule.dynamic, tilings), count + len(tilings)

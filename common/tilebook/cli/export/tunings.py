@@ -3,10 +3,12 @@
 import ast
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from tilebook.cli.export.function import Exported
 from tilebook.cli.export.text import Text
+from tilebook.contract import layout
 from tilebook.contract.dtypes import parse_dtype
 from tilebook.contract.operator import Operator
 from tilebook.errors import SetupError
@@ -41,6 +43,18 @@ def _tuned_on(entry: store.Entry) -> chip.Chip:
         return chip.named(name)._replace(device_name=name)
     except SetupError:
         return chip.current()._replace(device_name=name)
+
+
+def callers_of(
+    rule: choice.Tunable[Any], rules: Iterable[choice.Tunable[Any]], exported: Sequence[Exported]
+) -> list[str]:
+    """The operators whose entries are for this rule. A backward may share a rule, or have its own of the same name."""
+    forward = [each.operator.name for each in exported]
+    backward = [f"{each.operator.name}_backward" for each in exported if each.gradients]
+    if layout.kind_of(rule.file).backward:
+        return backward
+    has_twin = any(other.name == rule.name and layout.kind_of(other.file).backward for other in rules)
+    return forward if has_twin else forward + backward
 
 
 def stored_for(rule: choice.Tunable[Any], function: ast.FunctionDef, operators: Sequence[str]) -> dict[Any, Any]:
