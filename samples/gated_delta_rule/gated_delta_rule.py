@@ -121,10 +121,10 @@ def prepare(
 
     # Each decay sums just its own tokens' g. A difference of running sums would lose a mild g after a strong one.
     later = below * g  # [i, j] is g[i] if token i comes after token j
-    since_start = pypto.exp(pypto.cumsum(g, 0))
+    since_start = pypto.exp(pypto.cumsum(g * 1.0, 0))  # a copy, as PyPTO 9.1's cumsum overwrites its operand
     until_end = pypto.exp(pypto.sum(eye * pypto.sum(later, 0, True), 1, True))  # `eye` turns the row into a column
     over_chunk = pypto.exp(pypto.sum(g, 0, True))
-    between = pypto.exp(pypto.cumsum(later, 0)) * below
+    between = pypto.exp(pypto.cumsum(later * 1.0, 0)) * below
     scores = qk * (between + eye) * scale
     doubled = kk * between * beta + eye * 2.0  # M + I, where M changes = beta (v - (k since_start) S)
 

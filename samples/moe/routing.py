@@ -44,11 +44,11 @@ def route_kernel(
     for _ in pypto.loop(1, name="scan", idx_name="once", submit_before_loop=True):
         pypto.set_vec_tile_shapes(MOST_PAIRS // BLOCK, 32)
         each = to_fp32(pypto.view(counts, [MOST_PAIRS // BLOCK, experts], [0, 0], valid_shape=[blocks, experts]))
-        earlier = pypto.cumsum(each, 0) - each
+        earlier = running_sum(each, 0) - each
         pypto.set_vec_tile_shapes(128, 32)
         sizes = pypto.sum(each, 0, True)
         pypto.set_vec_tile_shapes(1, 2 * MOST_EXPERTS)
-        running = pypto.cumsum(sizes, 1)
+        running = running_sum(sizes, 1)
         starts = running - sizes
         pypto.assemble(pypto.cast(running, pypto.DT_INT32, pypto.CastMode.CAST_RINT), [0, 0], ends)
         pypto.set_vec_tile_shapes(MOST_PAIRS // BLOCK, 32)
@@ -57,7 +57,7 @@ def route_kernel(
     # 3. Each pair's place: count on from there, down the block, and keep the column of the pair's own expert.
     for block in pypto.loop(blocks, name="place", idx_name="placed", submit_before_loop=True):
         chosen = one_hot(ids, block, experts)
-        counted = pypto.cumsum(chosen, 0) + pypto.view(before, [1, experts], [block, 0])
+        counted = running_sum(chosen, 0) + pypto.view(before, [1, experts], [block, 0])
         place = pypto.sum(counted * chosen, 1, True) - 1.0
         pypto.assemble(pypto.cast(place, pypto.DT_INT32, pypto.CastMode.CAST_RINT), [block * BLOCK, 0], places)
 
@@ -67,6 +67,10 @@ def route_kernel(
         rows = column_of(places, pair, SCATTERED)
         ordered_tokens.move(pypto.scatter_update(ordered_tokens, -2, rows, column_of(tokens, pair, SCATTERED)))
         ordered_weights.move(pypto.scatter_update(ordered_weights, -2, rows, column_of(weights, pair, SCATTERED)))
+
+
+def running_sum(tile: pypto.Tensor, axis: int) -> pypto.Tensor:
+    return pypto.cumsum(tile * 1.0, axis)  # PyPTO 9.1's cumsum overwrites its operand, so it gets a copy
 
 
 def column_of(column: pypto.Tensor, first: int | pypto.SymbolicScalar, rows: int) -> pypto.Tensor:

@@ -15,3 +15,13 @@ def test_every_kernel_sets_the_option_whose_default_differs():
     }
     assert len(kernels) > 40
     assert [name for name, source in kernels.items() if "combine_axis=" not in source] == []
+
+
+def test_cumsum_gets_no_tile_that_could_be_used_again():
+    operands = [
+        node.args[0]
+        for path in SAMPLES.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("pypto.cumsum", "pypto.cumprod")
+    ]
+    assert operands and all(isinstance(operand, ast.BinOp) for operand in operands)
