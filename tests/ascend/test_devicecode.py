@@ -41,3 +41,13 @@ def test_a_renamed_operation_keeps_its_rules(monkeypatch):
     monkeypatch.setattr(versions, "in_use", lambda: versions.V9_1)
     (breach,) = rules.breaches(devicecode.parse(SOURCE.replace("TCompare", "TCompareScalar")).instructions)
     assert breach.instruction.name == "TCompareScalar" and "tests equality" in breach.problem
+
+
+@pytest.mark.parametrize(("used", "spills"), [(256, 0), (131_072, 1)])
+def test_a_trip_through_memory_is_a_spill_only_if_the_buffer_can_be_full(used, spills):
+    stored = SOURCE.replace("E256", f"E{used}") + (
+        "using GMTileTensorI32 = TileTensor<__gm__ int32_t, DynLayout2Dim, Hardware::GM>;\n"
+        "GMTileTensorI32 gmTensor_1((__gm__ int32_t*)GMStackBase);\n"
+        "TStore(gmTensor_1, ubTensor_0);\n"
+    )
+    assert devicecode.parse(stored).spills == spills

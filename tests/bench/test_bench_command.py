@@ -52,6 +52,11 @@ def test_the_backward_kernels_and_their_launchs_own_work(command, tmp_path):
     assert row["workspace_bytes"] == 2 * matrix  # 2 * x * w
 
 
+def test_a_backward_that_has_kept_tensors_and_a_fast_path(command):
+    status, (row,), text = command("bench", "attention", "--shape", "1x16x1x32", "--backward", "--json", "-")
+    assert (status, row["op"]) == (0, "attention_backward") and row["estimate_us"] > 0, text
+
+
 def test_a_fused_kernels_workspace_stages_and_idle_cores(command):
     _, (row,), text = command("bench", "ffn", "--shape", "16x128x256", "--json", "-")
     assert row["workspace_bytes"] >= max(launch["workspace_bytes"] for launch in row["per_launch"]) >= 16 * 256 * 2

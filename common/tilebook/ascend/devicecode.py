@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilebook.errors import UnsupportedError
+from tilebook.tiling import chip
 
 # PyPTO's C++ element types that we name otherwise. The integers only lose their `_t`.
 _DTYPES = {"float": "fp32", "half": "fp16", "bfloat16_t": "bf16"}
@@ -108,7 +109,12 @@ def parse(source: str) -> DeviceCode:
         raise unreadable("the tiles' types")
     if len(pointers) < source.count("get_imm("):
         raise unreadable("the buffers' addresses")
-    tiles |= {name: types[alias]._replace(spilled="GMStackBase" in rest) for alias, name, rest in declared}
+    used = max((int(end) for *_, memory, end in pointers if memory == "UB"), default=0)
+    # A reshape can go through the same memory. A tile is spilled only if two do not fit, and one of those is over half.
+    is_roomy = 0 < used <= chip.UB_BYTES // 2
+    tiles |= {
+        name: types[alias]._replace(spilled="GMStackBase" in rest and not is_roomy) for alias, name, rest in declared
+    }
     task = task_hash(source)
     instructions: list[Instruction] = []
     for name, template, arguments, unhandled in CALL.findall(source):
@@ -119,7 +125,6 @@ def parse(source: str) -> DeviceCode:
         instructions.append(Instruction(name or unhandled, short, operands, at_run_time, task, len(instructions)))
     if declared and not any(each.operands for each in instructions):
         raise unreadable("the tile operations")
-    used = max((int(end) for *_, memory, end in pointers if memory == "UB"), default=0)
     spilled = _most_spilled(instructions)
     return DeviceCode(instructions, used, used + spilled, _most_held(source, tiles) if spilled else 0)
 

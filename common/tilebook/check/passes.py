@@ -72,7 +72,7 @@ def _check_passes(
 
     def judged(operator: Operator, arguments: Arguments, run: Callable[[Judge], tuple[Verdict, Attempt]]) -> _Pass:
         earlier = plain[len(done)] if len(done) < len(plain) else None
-        if earlier and isinstance(operator, Gradients) and operator.keeping:
+        if earlier and done and isinstance(operator, Gradients) and operator.keeping:
             earlier = earlier if done[-1].is_the_same else None  # else other tensors were kept
         if earlier:
             earlier.judge.restore()
