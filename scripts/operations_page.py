@@ -89,7 +89,7 @@ SECTIONS = {
         Row("sum prod", "Reduces one axis.", "TRowSumSingle", "Sum in fp32 [sum-dtype]."),
         Row("amax amin", "Reduces one axis.", "TRowMaxSingle", "Under `combine_axis`, a width of 1 is wrong."),
         Row("var", "The variance.", "", "Use it on whole tiles only."),
-        Row("cumsum", "Running sums.", "TCumSum"),
+        Row("cumsum", "Running sums.", "TCumSum", "In PyPTO 9.1 it overwrites its operand."),
         Row("topk argsort", "As in PyTorch.", "TBitSort", "Ties come in no promised order."),
         Row("sort32 mrgsort", "Sorts runs of 32 into pairs of value and index; merges such runs.", "TMrgSort"),
     ],
