@@ -97,8 +97,8 @@ class HostProgram:
         try:
             self._run(self._tensors, [])
         except RuntimeError as error:
-            # The cost model starts once the scheduler has finished, and cannot read some tasks that spill.
-            if model or "[SIMULATION]" not in str(error):
+            # The cost model starts once the scheduler has finished. It fails with no task, and on some that spill.
+            if model or not any(word in str(error) for word in ("[SIMULATION]", "CostModel::")):
                 raise
         # Asking changes the program: it gives temporaries of symbolic shape the room that a launch never gives them.
         operator = pypto.pypto_impl.OperatorBegin()
