@@ -33,9 +33,11 @@ def down_columns_backward_kernel(
             largest = to_fp32(pypto.view(largests, [1, width], at, valid_shape=[1, valid]))
             total = to_fp32(pypto.view(totals, [1, width], at, valid_shape=[1, valid]))
             grad = to_fp32(pypto.view(grad_losses, [1, width], at, valid_shape=[1, valid]))
+            height = min(tiling.tile_rows, classes)
+            distance = pypto.view(numbers, [height, width], [0, 0], valid_shape=[height, valid]) - target
             for start in range(0, classes, tiling.tile_rows):
                 height, corner = min(tiling.tile_rows, classes - start), [example * classes + start, column]
-                if start == 0 or height < tiling.tile_rows:  # the last piece may need a shorter one
+                if start > 0 and height < tiling.tile_rows:  # the last piece may need a shorter one
                     distance = pypto.view(numbers, [height, width], [0, 0], valid_shape=[height, valid]) - target
                 piece = to_fp32(pypto.view(logits, [height, width], corner, valid_shape=[height, valid]))
                 # EDIT: the formula.
