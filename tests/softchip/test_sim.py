@@ -4,8 +4,10 @@ import collections
 import inspect
 import os
 import re
+import signal
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,10 +16,11 @@ pypto = pytest.importorskip("pypto")
 
 from emu.support import on_chip  # noqa: E402
 from tilebook import emu  # noqa: E402
+from tilebook.ascend import private  # noqa: E402
 from tilebook.ascend.compiler import KernelCall  # noqa: E402
 from tilebook.emu import host_kernels  # noqa: E402
 from tilebook.emu.host import simulate  # noqa: E402
-from tilebook.errors import KernelError, SetupError  # noqa: E402
+from tilebook.errors import KernelError, SetupError, UnsupportedError  # noqa: E402
 from tilebook.softchip import launch  # noqa: E402
 
 
@@ -279,3 +282,36 @@ def test_a_space_in_the_temporary_folder_fails_no_kernel(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     x, out = torch.randn(23, 32), torch.zeros(23, 32)
     assert simulated(blocks, x, out, "") == [] and torch.equal(out, 2 * x)
+
+
+def lose_the_tasks():
+    (listing,) = Path("output").glob("*/dyn_topo.txt")
+    listing.write_text(listing.read_text().splitlines(keepends=True)[0])
+
+
+@pytest.mark.parametrize(
+    ("mishap", "error", "words"),
+    [
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), KernelError, "PyPTO crashed"),
+        (lose_the_tasks, UnsupportedError, "not what it sent"),
+    ],
+)
+def test_the_scheduler_gets_one_more_try(mishap, error, words, tmp_path, monkeypatch):
+    create, mishaps = private.HostProgram.__init__, [tmp_path / str(number) for number in range(3)]
+
+    def with_mishaps(program, run, arguments):
+        def unlucky(*args):
+            run(*args)
+            for each in [each for each in mishaps if not each.exists()][:1]:
+                each.touch()
+                mishap()
+
+        create(program, unlucky, arguments)
+
+    monkeypatch.setattr(private.HostProgram, "__init__", with_mishaps)
+    x, out = torch.randn(70, 8), torch.zeros(70, 8)
+    with pytest.raises(error, match=words):
+        launch.run(KernelCall(kernel, (x, out, ""), {}))
+    assert not out.any()
+    launch.run(KernelCall(kernel, (x, out, ""), {}))
+    assert torch.equal(out, 2 * x) and all(each.exists() for each in mishaps)

@@ -68,18 +68,24 @@ def compiled(
             return diagnosis.Failure.of(error, call.code, being_handled)
         return outcomes
 
-    with Worker(job, memory=memory) as worker:
-        try:
-            outcome = worker.result()
-        except KernelError as error:
-            outcome = diagnosis.Failure(str(error))
-        finally:
-            log = _take_log(worker.pid) + (worker.screen.read_text(errors="replace") if worker.screen.exists() else "")
-        if keep := os.environ.get(KEEP_VARIABLE):
-            _keep(worker.folder / OUTPUT, log, Path(keep), call.code.co_name)
-        if isinstance(outcome, diagnosis.Failure):
-            raise KernelError(diagnosis.explain(call.code, outcome, log))
-        yield Compiled(worker.folder / OUTPUT, log, *outcome)
+    for is_last_try in False, True:
+        with Worker(job, memory=memory) as worker:
+            try:
+                outcome = worker.result()
+            except KernelError as error:
+                outcome = diagnosis.Failure(str(error))
+            finally:
+                log = _take_log(worker.pid)
+                log += worker.screen.read_text(errors="replace") if worker.screen.exists() else ""
+            # On a busy host, the scheduler's threads now and then crash or lose a batch. No task has run by then.
+            if not (is_last_try or worker.passed_limit) and (worker.folder / private.SCHEDULER_FAILED).exists():
+                continue
+            if keep := os.environ.get(KEEP_VARIABLE):
+                _keep(worker.folder / OUTPUT, log, Path(keep), call.code.co_name)
+            if isinstance(outcome, diagnosis.Failure):
+                raise KernelError(diagnosis.explain(call.code, outcome, log))
+            yield Compiled(worker.folder / OUTPUT, log, *outcome)
+            return
 
 
 def _confine_output() -> None:

@@ -24,6 +24,7 @@ finally:
     logging.root.removeHandler(_placeholder)
 
 RUN_LAST_FUNCTION = "_device_run_once_data_from_host"  # in pypto.runtime, for what `with pypto.function` built
+SCHEDULER_FAILED = Path("scheduler-failed")  # a worker leaves this file if the scheduler did not end well
 
 Kernel = Any  # what @pypto.frontend.jit returns
 Handler = Callable[[Kernel, tuple[Any, ...], dict[str, Any]], None]
@@ -94,12 +95,15 @@ class HostProgram:
             _configure_model(timeout_threshold=1)  # in cycles
         elif not model:
             pypto.config.set_options(runtime_options={"run_mode": pypto.RunMode.NPU.value})
+        SCHEDULER_FAILED.touch()
         try:
             self._run(self._tensors, [])
         except RuntimeError as error:
             # The cost model starts once the scheduler has finished. It fails with no task, and on some that spill.
             if model or not any(word in str(error) for word in ("[SIMULATION]", "CostModel::")):
                 raise
+        finally:
+            SCHEDULER_FAILED.unlink()
         # Asking changes the program: it gives temporaries of symbolic shape the room that a launch never gives them.
         operator = pypto.pypto_impl.OperatorBegin()
         pypto.pypto_impl.OperatorEnd(operator)

@@ -105,6 +105,8 @@ def _in_worker(
     workspace_bytes = program.schedule()
     chip.map(memory, call.code.co_varnames[: len(call.tensors)], workspace_bytes)
     if finding := chip.run(default_seconds() / 10):
+        if finding.kind == "scheduler":
+            private.SCHEDULER_FAILED.touch()
         return findings.error_for(finding, call.code, code, OUTPUT)
     # The scheduler reads integers too, for its loops' bounds.
     return code, [i for i, tensor in enumerate(call.tensors) if chip.was_read(i) or not tensor.is_floating_point()]
