@@ -71,9 +71,11 @@ SUMS = {"fp32": "fp32", "fp16": "fp32", "bf16": "fp32", "int8": "int32"}  # a ma
 LOADED_ROWS = 4095
 FRACTAL = 16  # the cube works on blocks of 16 rows by 32 bytes
 # These belong to later chips, or PyPTO's own headers lack them.
-ABSENT = ("MatmulMX", "TLoadAMX", "TLoadBMX", "TExtractMX", "TMoveND2NZ", "TLoadConv", "TStoreConv", "TLog1p")
-ABSENT += ("TCopyUB2L1", "TCopyL0C2UB", "TInterleave", "TDeInterleave", "TQuantMX", "TRadixSelect", "TUniform")
-ABSENT += ("TOnlineSoftmax", "TOnlineSoftmaxUpdate")
+ABSENT = (
+    *("MatmulMX", "TLoadAMX", "TLoadBMX", "TExtractMX", "TMoveND2NZ", "TLoadConv", "TStoreConv", "TLog1p"),
+    *("TCopyUB2L1", "TCopyL0C2UB", "TInterleave", "TDeInterleave", "TQuantMX", "TRadixSelect", "TUniform"),
+    *("TOnlineSoftmax", "TOnlineSoftmaxUpdate"),
+)
 # These walk their tiles one element at a time, so any width will do.
 _BY_ELEMENT = ("TGcd", "TGcdS", "TscatterElementS", "TRange")
 
