@@ -130,7 +130,8 @@ def kernels(sizes):
 
 def test_growing_lengths_and_batches_need_few_kernels():
     assert len(kernels((1 + keys % 5, 1, keys) for keys in range(2, 70_000, 9999))) == 2  # a short cache, and a long
-    assert len(kernels((2, 300, keys) for keys in range(300, 70_000, 9999))) == 1
+    assert len(kernels((2, 300, keys) for keys in range(301, 70_000, 9999))) == 1
+    assert len(kernels((2, keys, keys) for keys in range(300, 500, 33))) == 1  # with no cache, one block is all
     assert len(kernels((1, length, length) for length in [*range(1, 2049, 13), 2048, 8999])) == 8
 
 
